@@ -1,0 +1,83 @@
+//! What user space tells the BPF programs: their settings, and the code of each process.
+
+use bytemuck::{Pod, Zeroable};
+
+/// Fixed before loading, so that the verifier drops the code that a run does not use.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Settings {
+    pub offsets: KernelOffsets,
+    pub ring_bytes: u32,
+    /// Only this user's threads are sampled, unless it is [`Self::ANY_UID`].
+    pub uid: u32,
+    /// Non-zero when several events run the program: each then has its number in `attr.sig_data`.
+    pub several_events: u32,
+}
+
+impl Settings {
+    pub const ANY_UID: u32 = u32::MAX;
+}
+
+/// Byte offsets of fields, from the running kernel's BTF.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct KernelOffsets {
+    pub task_mm: u32,
+    pub task_group_leader: u32,
+    pub task_start_time: u32,
+    pub task_self_exec_id: u32,
+    pub task_thread_pid: u32,
+    pub task_fsbase: u32,
+    pub mm_start_code: u32,
+    pub mm_start_stack: u32,
+    pub pid_level: u32,
+    pub pid_numbers: u32,
+    pub event_sig_data: u32,
+}
+
+/// The element of the array that holds all unwind tables: one cache line of words.
+pub type TableLine = [u32; 16];
+
+/// As many as keep a [`Process`] within the 4 KiB that BPF's allocator hands out.
+pub const MAX_MAPPINGS: usize = 160;
+
+/// The code of one process, as far as its samples have needed it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Process {
+    /// Tells this program from earlier ones with the same pid.
+    pub identity: u64,
+    /// Keys the rule cache. It changes whenever an address comes to mean other code.
+    pub salt: u64,
+    pub count: u64,
+    /// In order of address.
+    pub mappings: [Mapping; MAX_MAPPINGS],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mapping {
+    pub start: u64,
+    pub length: u32,
+    /// The table's code offset for `start`.
+    pub code_offset: u32,
+    /// The position of the table in the array of tables, in words, or one of the constants.
+    pub table: u32,
+    /// The position of the index within the table.
+    pub index: u32,
+}
+
+impl Mapping {
+    /// Anonymous memory, which holds generated code.
+    pub const GENERATED: u32 = u32::MAX;
+    /// A file that cannot be read, so that a stack copy would be of no use.
+    pub const NO_FILE: u32 = u32::MAX - 1;
+}
+
+/// What each CPU counts for user space, alone in its cache line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Counters {
+    pub lost_samples: u64,
+    pub unused: [u64; 7],
+}

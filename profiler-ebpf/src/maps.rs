@@ -1,0 +1,46 @@
+//! The maps and settings. User space sets the sizes that depend on the machine.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, RingBuf};
+use aya_ebpf::macros::btf_map;
+use profiler_common::PAGE_SIZE;
+use profiler_common::maps::{Counters, Process, Settings, TableLine};
+
+use crate::walk::Scratch;
+
+#[unsafe(no_mangle)]
+// SAFETY: `Settings` is plain numbers.
+pub static SETTINGS: Global<Settings> = Global::new(unsafe { core::mem::zeroed() });
+
+/// Reads one field of [`SETTINGS`], which the verifier then knows as a constant.
+macro_rules! setting {
+    ($($field:ident).+) => {{
+        let settings = (&raw const $crate::maps::SETTINGS).cast::<profiler_common::maps::Settings>();
+        // SAFETY: `Global` is transparent, and nothing writes to it once the program is loaded.
+        unsafe { (&raw const (*settings).$($field).+).read_volatile() }
+    }};
+}
+pub(crate) use setting;
+
+pub type Ring = RingBuf<(), PAGE_SIZE>;
+
+/// A ring for each CPU: in an NMI, a shared ring only tries its lock, and drops the sample.
+#[btf_map]
+pub static RINGS: ArrayOfMaps<Ring, 1> = ArrayOfMaps::new();
+
+/// By CPU. Not a per-CPU array, whose values may not be this large.
+#[btf_map]
+pub static SCRATCH: Array<Scratch, 1> = Array::new();
+
+/// By CPU.
+#[btf_map]
+pub static COUNTERS: Array<Counters, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+
+/// All unwind tables, end to end. User space writes them through a mapping.
+#[btf_map]
+pub static TABLES: Array<TableLine, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+
+/// By pid, as the recorder sees it.
+#[btf_map]
+pub static PROCESSES: HashMap<u32, Process, 8192, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();

@@ -1,0 +1,15 @@
+//! Interned stacks, and what is computed on them. Nothing here reads or writes a file.
+
+mod branches;
+mod profile;
+mod selection;
+mod stacks;
+mod table;
+mod tree;
+
+pub use self::branches::{Branch, BranchOptions, Branches, Order};
+pub use self::profile::{Group, Grouping, Hit, Profile, Weight};
+pub use self::selection::Selection;
+pub use self::stacks::{StackId, Stacks};
+pub use self::table::{Column, Row, Table, TableOptions};
+pub use self::tree::{CallTree, Label, NodeId};

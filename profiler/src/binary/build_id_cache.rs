@@ -1,0 +1,145 @@
+//! perf's build-id cache, `~/.debug`, which keeps the files that recordings need.
+//!
+//! A file is kept as `<its path>/<build-id>/elf`, and `.build-id/xx/yyyy` links to that folder.
+
+use std::fs;
+use std::io::{self, Write};
+use std::os::unix::fs::{MetadataExt, symlink};
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::{Elf, Locator, Root};
+use crate::perfdata::record::BuildId;
+use crate::private_cache::{make_private_folder, write_atomically};
+
+pub(super) const LINKS: &str = ".build-id";
+
+/// The files in the folder of one build.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Runtime,
+    Debug,
+    Vdso,
+    Kallsyms,
+}
+
+impl Part {
+    pub const ALL: [Self; 4] = [Self::Runtime, Self::Debug, Self::Vdso, Self::Kallsyms];
+
+    pub fn of_runtime(name: &Path) -> Self {
+        if name == Path::new("[vdso]") { Self::Vdso } else { Self::Runtime }
+    }
+
+    pub fn file_name(self) -> &'static str {
+        ["elf", "debug", "vdso", "kallsyms"][self as usize]
+    }
+}
+
+#[derive(Clone)]
+pub struct BuildIdCache(pub(super) PathBuf);
+
+impl BuildIdCache {
+    /// At `folder`, or else where perf has it.
+    pub fn at(folder: Option<PathBuf>) -> Option<Self> {
+        let folder = folder.or_else(|| std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from));
+        folder.or_else(|| Some(std::env::home_dir()?.join(".debug"))).map(Self)
+    }
+
+    pub(super) fn link_of(&self, id: BuildId) -> PathBuf {
+        let id = id.to_string();
+        self.0.join(LINKS).join(&id[..2]).join(&id[2..])
+    }
+
+    pub fn path_of(&self, id: BuildId, part: Part) -> PathBuf {
+        self.link_of(id).join(part.file_name())
+    }
+
+    /// Keeps `elf` as a part of the build that ran as `name`: by a hard link where that is possible.
+    pub fn add(&self, name: &Path, part: Part, elf: &Elf) -> Result<()> {
+        let id = elf.build_id.context("it has no build-id")?;
+        // Writing over a file in place changes its hard link too.
+        if Elf::open(&Root::Own, &self.path_of(id, part)).is_ok_and(|kept| kept.has_build_id(id)) {
+            return Ok(());
+        }
+        let target = self.folder_for(name, id)?.join(part.file_name());
+        let _ = fs::remove_file(&target);
+        let is_same_file = |linked: fs::Metadata| {
+            elf.metadata.as_ref().is_some_and(|own| (own.dev(), own.ino()) == (linked.dev(), linked.ino()))
+        };
+        // A link would keep a set-id program usable after its upgrade.
+        let may_link = elf.metadata.as_ref().is_some_and(|about| about.mode() & 0o6000 == 0);
+        let source = elf.root.outer_path(&elf.path);
+        if may_link
+            && fs::hard_link(source, &target).is_ok()
+            && target.symlink_metadata().is_ok_and(is_same_file)
+        {
+            return Ok(());
+        }
+        Ok(write_atomically(&target, |file| file.write_all(&elf.bytes))?)
+    }
+
+    /// Keeps a file with all that describes it, and gives the builds that this makes.
+    pub fn add_with_debug_data(&self, name: &Path, elf: &Elf, locator: &Locator) -> Result<Vec<BuildId>> {
+        let has_code = elf.has_section(".text") || !elf.has_section(".debug_info");
+        self.add(name, if has_code { Part::of_runtime(name) } else { Part::Debug }, elf)?;
+        let debug = locator.debug(elf).filter(|debug| debug.build_id.is_some());
+        debug.iter().try_for_each(|debug| self.add(name, Part::Debug, debug))?;
+        let shared = locator.supplementary(debug.as_ref().unwrap_or(elf));
+        shared.iter().try_for_each(|shared| self.add(&shared.path, Part::Debug, shared))?;
+        Ok([Some(elf), shared.as_ref()].into_iter().filter_map(|elf| elf?.build_id).collect())
+    }
+
+    fn folder_for(&self, name: &Path, id: BuildId) -> io::Result<PathBuf> {
+        let link = self.link_of(id);
+        make_private_folder(link.parent().unwrap_or(&self.0))?;
+        if link.is_dir() {
+            return Ok(link);
+        }
+        let mut folder: PathBuf =
+            name.components().filter(|part| matches!(part, Component::Normal(_))).collect();
+        if folder.starts_with(LINKS) {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "its path clashes with the cache's own"));
+        }
+        folder.push(id.to_string());
+        make_private_folder(&self.0.join(&folder))?;
+        let _ = fs::remove_file(&link);
+        symlink(Path::new("../..").join(folder), &link)?;
+        Ok(link)
+    }
+
+    /// Each build with the path that it ran under, in order of path.
+    pub fn list(&self) -> Vec<(PathBuf, BuildId)> {
+        let entries =
+            |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let mut builds: Vec<_> = entries(self.0.join(LINKS))
+            .flat_map(entries)
+            .filter_map(|link| {
+                let folder = self.folder_behind(&link)?;
+                let id = BuildId::new(&hex::decode(folder.file_name()?.as_encoded_bytes()).ok()?)?;
+                let name = folder.parent()?;
+                let is_pseudo_file = name.as_os_str().as_encoded_bytes().starts_with(b"[");
+                Some((if is_pseudo_file { name.to_owned() } else { Path::new("/").join(name) }, id))
+            })
+            .collect();
+        builds.sort();
+        builds
+    }
+
+    /// Says whether the build was there.
+    pub fn remove(&self, id: BuildId) -> io::Result<bool> {
+        let link = self.link_of(id);
+        let Some(folder) = self.folder_behind(&link) else { return Ok(false) };
+        if link.exists() {
+            fs::remove_dir_all(self.0.join(folder))?;
+        }
+        fs::remove_file(link).map(|()| true)
+    }
+
+    /// Where a link leads, relative to the cache. A link that leads out of it is no entry.
+    pub(super) fn folder_behind(&self, link: &Path) -> Option<PathBuf> {
+        let folder = link.read_link().ok()?.strip_prefix("../..").ok()?.to_owned();
+        let stays_inside = folder.components().all(|part| matches!(part, Component::Normal(_)));
+        (stays_inside && folder.components().count() > 1).then_some(folder)
+    }
+}

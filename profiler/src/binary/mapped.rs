@@ -1,0 +1,56 @@
+//! Maps files that their owners may truncate at any moment, as `cp` over a library does.
+
+use std::fs::File;
+use std::io;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use profiler_common::PAGE_SIZE;
+
+static SAW_TRUNCATION: AtomicBool = AtomicBool::new(false);
+
+/// What is later cut off the file reads as zeros.
+pub fn map(file: &File) -> io::Result<Bytes> {
+    static HANDLER: Once = Once::new();
+    HANDLER.call_once(|| {
+        // SAFETY: a zeroed `sigaction` is valid, and the handler makes only system calls.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            action.sa_sigaction = on_bus_error as *const () as usize;
+            action.sa_flags = libc::SA_SIGINFO;
+            libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
+        }
+    });
+    // SAFETY: the bytes may change, but they are only ever parsed with bounds checks, as untrusted.
+    unsafe { memmap2::Mmap::map(file) }.map(Bytes::from_owner)
+}
+
+/// Whether any mapped file has lost bytes, so that what was read must not outlive this run.
+pub fn saw_truncation() -> bool {
+    SAW_TRUNCATION.load(Ordering::Relaxed)
+}
+
+extern "C" fn on_bus_error(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    SAW_TRUNCATION.store(true, Ordering::Relaxed);
+    // SAFETY: the kernel passes a valid `info`, and the page that is replaced has no content to lose.
+    unsafe {
+        let page = (*info).si_addr().map_addr(|address| address & !(PAGE_SIZE - 1));
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        if (*info).si_code != libc::BUS_ADRERR
+            || libc::mmap(page, PAGE_SIZE, libc::PROT_READ, flags, -1, 0) != page
+        {
+            libc::signal(libc::SIGBUS, libc::SIG_DFL);
+        }
+    }
+}
+
+#[test]
+fn a_truncated_file_reads_as_zeros() {
+    let mut file = tempfile::tempfile().unwrap();
+    io::Write::write_all(&mut file, &[7; 3 * PAGE_SIZE]).unwrap();
+    let bytes = map(&file).unwrap();
+    file.set_len(PAGE_SIZE as u64).unwrap();
+    assert_eq!((bytes[0], bytes[2 * PAGE_SIZE]), (7, 0));
+    assert!(saw_truncation());
+}

@@ -1,0 +1,17 @@
+//! Finds and opens the right ELF file and its debug data. All of these files are untrusted.
+
+pub mod archive;
+pub mod build_id_cache;
+mod debuginfod;
+mod elf;
+pub mod frame_info;
+pub mod go;
+mod kernel_files;
+mod locate;
+mod mapped;
+pub mod plt;
+mod root;
+
+pub use self::elf::{Elf, is_code};
+pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso};
+pub use self::root::Root;

@@ -1,0 +1,204 @@
+//! The loop of a live session: it waits for rings, timers, signals and the command.
+
+use std::future::pending;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::runtime::Runtime;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Notify;
+use tokio::time::{Instant, MissedTickBehavior, sleep, sleep_until};
+
+use super::command::Child;
+use super::session::Session;
+use crate::perfdata::order::Batch;
+
+/// Rings are drained at least this often, which bounds what `kill -9` can lose.
+const TICK: Duration = Duration::from_millis(450);
+/// The side band wakes us at once, since a replaced mapping cuts stacks until it is known. After
+/// that it must wait, or a build would cost a wake-up for each mapping.
+const SIDE_BAND_PAUSE: Duration = Duration::from_millis(20);
+/// The time that a command has to act on a signal that it may have got along with us.
+const SIGNAL_GRACE: Duration = Duration::from_millis(300);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    pub delay: Option<Duration>,
+    /// Counts from the end of the delay.
+    pub duration: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    CommandExited,
+    /// The time is up, or the target is gone.
+    Complete,
+    /// SIGINT while we have the terminal, which then sent it to the command as well.
+    Keyboard,
+    Signal,
+    /// The consumer can take no more.
+    Refused,
+}
+
+/// The consumer of a live session's batches.
+pub trait Drained {
+    /// A batch to fill, or `None` if the consumer is so far behind that the rings must wait.
+    fn spare(&mut self) -> Option<Batch>;
+    /// `is_tick` comes about twice a second. Returns whether to go on.
+    fn take(&mut self, batch: Batch, is_tick: bool) -> bool;
+}
+
+/// From its creation on, signals no longer end the process.
+pub struct Live {
+    runtime: Runtime,
+    signals: Signals,
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Signal,
+}
+
+impl Signals {
+    async fn next(&mut self) -> Ending {
+        tokio::select! {
+            _ = self.interrupt.recv() => if has_terminal() { Ending::Keyboard } else { Ending::Signal },
+            _ = self.terminate.recv() => Ending::Signal,
+            _ = self.hangup.recv() => Ending::Signal,
+        }
+    }
+}
+
+impl Live {
+    pub fn new() -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let _context = runtime.enter();
+        // Past a limit on file size, a write must fail rather than kill us. The handler stays for good.
+        drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
+        let [interrupt, terminate, hangup] =
+            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
+        Ok(Self {
+            signals: Signals { interrupt: interrupt?, terminate: terminate?, hangup: hangup? },
+            runtime,
+        })
+    }
+
+    /// Starts sampling, unless the command's `execve` or the end of a delay is to do that.
+    pub fn start(&self, session: &Session, limits: Limits) -> Result<()> {
+        if session.starts_on_exec || limits.delay.is_some() { Ok(()) } else { session.set_sampling(true) }
+    }
+
+    pub fn run(
+        &mut self,
+        session: &mut Session,
+        child: Option<&Child>,
+        limits: Limits,
+        consumer: &mut impl Drained,
+    ) -> Result<Ending> {
+        let ending = self.runtime.block_on(async {
+            let wake = Arc::new(Notify::new());
+            let mut watchers = tokio::task::JoinSet::new();
+            for (ring, is_side_band) in session.wakers() {
+                watchers.spawn(watch(
+                    readable(&ring)?,
+                    wake.clone(),
+                    is_side_band.then_some(SIDE_BAND_PAUSE),
+                ));
+            }
+            let exit = child.map(|child| readable(&child.pidfd)).transpose()?;
+            let mut start = limits.delay.map(|delay| Instant::now() + delay);
+            let end = limits.duration.map(|duration| start.unwrap_or_else(Instant::now) + duration);
+            let mut ticks = tokio::time::interval(TICK);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            loop {
+                let is_tick = tokio::select! {
+                    biased;
+                    ending = self.signals.next() => return Ok(ending),
+                    () = exited(exit.as_ref()) => return Ok(Ending::CommandExited),
+                    () = until(end) => return Ok(Ending::Complete),
+                    () = until(start) => {
+                        start = None;
+                        session.set_sampling(true)?;
+                        false
+                    }
+                    _ = ticks.tick() => true,
+                    () = wake.notified() => false,
+                };
+                if consumer.spare().is_some_and(|spare| !consumer.take(session.take_batch(spare), is_tick)) {
+                    return Ok(Ending::Refused);
+                }
+                if is_tick && session.target.has_ended() {
+                    return anyhow::Ok(Ending::Complete);
+                }
+            }
+        })?;
+        consumer.take(session.take_last_batch()?, true);
+        Ok(ending)
+    }
+
+    /// Waits for the command, and gives the exit status that is to be ours.
+    pub fn reap(mut self, child: Child, mut ending: Ending) -> Result<u8> {
+        self.runtime.block_on(async {
+            let exit = readable(&child.pidfd)?;
+            let mut deadline = (ending == Ending::Complete).then(Instant::now);
+            let mut was_asked = false;
+            loop {
+                if ending == Ending::Signal && !was_asked {
+                    deadline = deadline.or(Some(Instant::now() + SIGNAL_GRACE));
+                }
+                tokio::select! {
+                    biased;
+                    () = exited(Some(&exit)) => break,
+                    () = until(deadline) => {
+                        child.terminate();
+                        (deadline, was_asked) = (None, true);
+                    }
+                    // A second signal leaves a command that ignores ours to itself.
+                    next = self.signals.next() => if was_asked { return Ok(1) } else { ending = next },
+                }
+            }
+            let status = child.wait();
+            Ok(if ending == Ending::Complete && was_asked { 0 } else { status })
+        })
+    }
+}
+
+fn readable(descriptor: &impl AsFd) -> Result<AsyncFd<OwnedFd>> {
+    let own = descriptor.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(own, Interest::READABLE) }.map_err(std::io::Error::from)?)
+}
+
+async fn watch(ring: AsyncFd<OwnedFd>, wake: Arc<Notify>, pause: Option<Duration>) {
+    while let Ok(mut ready) = ring.readable().await {
+        ready.clear_ready();
+        wake.notify_one();
+        if let Some(pause) = pause {
+            sleep(pause).await;
+        }
+    }
+}
+
+async fn exited(pidfd: Option<&AsyncFd<OwnedFd>>) {
+    match pidfd {
+        Some(pidfd) => drop(pidfd.readable().await),
+        None => pending().await,
+    }
+}
+
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
+        None => pending().await,
+    }
+}
+
+fn has_terminal() -> bool {
+    // SAFETY: these calls only read the state of the process.
+    (0..=2).any(|descriptor| unsafe { libc::tcgetpgrp(descriptor) == libc::getpgrp() })
+}

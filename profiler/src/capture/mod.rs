@@ -1,0 +1,25 @@
+//! The only code that talks to the live kernel: perf events, rings, BPF, BTF, `/proc` and `/sys`.
+
+mod bpf;
+mod btf;
+pub mod checks;
+pub mod command;
+mod event;
+mod event_syntax;
+pub mod kernel;
+mod live;
+mod perf_event;
+mod pmu;
+mod ring;
+mod session;
+pub mod snapshot;
+mod sysfs;
+mod tables;
+mod target;
+
+pub use self::event::{CallGraph, EventRequest, EventSpec, Rate};
+pub use self::live::{Drained, Ending, Limits, Live};
+pub use self::session::{Session, SessionOptions, Source};
+pub use self::sysfs::parse_cpu_list;
+pub use self::tables::KernelTables;
+pub use self::target::Target;

@@ -1,0 +1,490 @@
+//! Opens the events of a recording on its target, and drains their rings into one ordered stream.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, ensure};
+use hashbrown::HashSet;
+use profiler_common::ring::Head;
+use rustix::process::{Resource, Rlimit};
+
+use super::bpf::{BpfOptions, Sampler};
+use super::event::{CallGraph, EventSpec, MAX_STACK_COPY, ask_for_lbr, explain};
+use super::perf_event::{self, PerfEvent, Scope};
+use super::ring::PerfRing;
+use super::sysfs::Sysfs;
+use super::tables::KernelTables;
+use super::target::Target;
+use super::{kernel, snapshot};
+use crate::perfdata::attr::{Attr, flag};
+use crate::perfdata::events::{Event, Events};
+use crate::perfdata::order::Batch;
+use crate::perfdata::record::{Origin, Record};
+use crate::perfdata::sample::{STORED_FIELDS, UserRegisters};
+use crate::perfdata::sys::*;
+
+/// Each CPU's ring gets its share of this, within the two limits.
+const ALL_RINGS_BYTES: usize = 32 << 20;
+const RING_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
+const SIDE_BAND_RING_BYTES: usize = 512 << 10;
+const MIN_RING_BYTES: usize = 16 << 10;
+/// The tables of clang, the largest usual program, take 12 MiB.
+const TABLE_BYTES: usize = 24 << 20;
+const TABLE_BYTES_FOR_A_MACHINE: usize = 64 << 20;
+/// How often to look for threads that were born while the others were being attached.
+const ATTACH_ROUNDS: usize = 10;
+
+/// Where a record in a [`Batch`] came from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// A perf record about threads and mappings.
+    SideBand,
+    /// A perf record from a ring of samples.
+    Samples,
+    /// A record of [`profiler_common::ring`], from this CPU.
+    Bpf(u32),
+}
+
+impl Source {
+    fn tag(self) -> u32 {
+        match self {
+            Self::SideBand => u32::MAX,
+            Self::Samples => u32::MAX - 1,
+            Self::Bpf(cpu) => cpu,
+        }
+    }
+
+    pub fn of_tag(tag: u32) -> Self {
+        [Self::SideBand, Self::Samples]
+            .into_iter()
+            .find(|source| source.tag() == tag)
+            .unwrap_or(Self::Bpf(tag))
+    }
+}
+
+pub struct SessionOptions {
+    pub specs: Vec<EventSpec>,
+    pub target: Target,
+    /// The command, which is the target if `target` is empty. It has not called `execve` yet.
+    pub command_pid: Option<u32>,
+    /// Whether sampling starts only at [`Session::set_sampling`], even for a command.
+    pub delayed: bool,
+    pub ring_bytes: Option<usize>,
+    pub use_bpf: bool,
+}
+
+/// One ring for each CPU.
+#[derive(Default)]
+struct Rings {
+    by_cpu: Vec<(u32, PerfRing)>,
+    bytes: usize,
+    /// The events that write here, and how many of their records the rings have said were lost.
+    events: Vec<PerfEvent>,
+    reported_lost: u64,
+}
+
+pub struct Session {
+    pub specs: Vec<EventSpec>,
+    pub(super) target: Target,
+    /// Each of `specs` as it was opened, and then the side-band event.
+    opened: Vec<Event>,
+    layout: Events,
+    side_band: Rings,
+    samples: Rings,
+    sampler: Option<Sampler>,
+    /// The events that run the sampler.
+    bpf_events: Vec<PerfEvent>,
+    pub tables: Option<KernelTables>,
+    pending: Batch,
+    pub(super) starts_on_exec: bool,
+}
+
+impl Session {
+    /// `notes` gets what the user should know about how it had to be done.
+    pub fn open(options: SessionOptions, notes: &mut Vec<String>) -> Result<Self> {
+        let SessionOptions { specs, target, command_pid, delayed, ring_bytes, use_bpf } = options;
+        let target = target.checked()?;
+        let command_pid = command_pid.filter(|_| target.is_empty());
+        let limit = rustix::process::getrlimit(Resource::Nofile);
+        // If this fails, so will opening too many events, and that error names the limit.
+        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+
+        let cpus = Sysfs::get().cpus("present");
+        let share = (ALL_RINGS_BYTES / cpus.len().max(1).next_power_of_two())
+            .clamp(*RING_BYTES.start(), *RING_BYTES.end());
+        let ring_bytes = ring_bytes.unwrap_or(share);
+        let unwinds = |spec: &EventSpec| matches!(spec.call_graph, CallGraph::Unwind { .. });
+        let is_whole_machine = command_pid.is_none() && !target.names_threads();
+        let bpf = (use_bpf && specs.iter().any(unwinds)).then(|| {
+            let table_bytes = if is_whole_machine { TABLE_BYTES_FOR_A_MACHINE } else { TABLE_BYTES };
+            Sampler::load(&BpfOptions {
+                cpus: &cpus,
+                ring_bytes,
+                table_bytes,
+                uid: target.uid,
+                several_events: specs.len() > 1,
+            })
+        });
+        let (sampler, tables) =
+            bpf.and_then(|loaded| loaded.map_err(|error| notes.push(explain_fallback(&error))).ok()).unzip();
+        let uses_bpf = |spec: &EventSpec| sampler.is_some() && unwinds(spec);
+
+        let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES, |_| 1)?;
+        let all_use_bpf = specs.iter().all(uses_bpf);
+        let samples =
+            if all_use_bpf { Rings::default() } else { Rings::open(&cpus, ring_bytes, |bytes| bytes / 4)? };
+        let starts_on_exec = command_pid.is_some() && !delayed;
+        let attrs = specs.iter().zip(0..).map(|(spec, number)| {
+            let mut attr = sampling_attr(spec, uses_bpf(spec).then_some(number), samples.bytes);
+            attr.set(flag::ENABLE_ON_EXEC, starts_on_exec);
+            attr
+        });
+        let mut side_band_attr = side_band_attr();
+        side_band_attr.set(flag::ENABLE_ON_EXEC | flag::DISABLED, command_pid.is_some());
+        let opened: Vec<_> = attrs
+            .chain([side_band_attr])
+            .map(|attr| Event::unnamed(fit_to_kernel(attr), Vec::new()))
+            .collect();
+
+        // Without BPF to tell one user from another, that user's threads are attached one by one.
+        let by_thread = target.names_threads() || (target.uid.is_some() && !all_use_bpf);
+        let layout = Events::new(opened.clone(), false).expect("there is the side-band event");
+        let pending = Batch::default();
+        let bpf_events = Vec::new();
+        let mut session = Self {
+            specs,
+            target,
+            opened,
+            layout,
+            side_band,
+            samples,
+            sampler,
+            bpf_events,
+            tables,
+            pending,
+            starts_on_exec,
+        };
+        match command_pid {
+            Some(pid) => session.attach(Scope::Thread(pid), true).map(drop)?,
+            None if by_thread => session.attach_threads()?,
+            None => session.attach_cpus()?,
+        }
+        session.layout = Events::new(session.opened.clone(), false).expect("there is the side-band event");
+        if command_pid.is_none() {
+            // The side band is on by now, and replays over this whatever happens meanwhile.
+            for pid in session.target.processes() {
+                snapshot::describe_process(pid, |record| {
+                    session.add_own(Source::SideBand, &Origin::default(), &record)
+                });
+            }
+        }
+        Ok(session)
+    }
+
+    /// How to parse the perf records of this session's batches.
+    pub fn layout(&self) -> Events {
+        self.layout.clone()
+    }
+
+    fn attach_cpus(&mut self) -> Result<()> {
+        let cgroups = self.target.open_cgroups()?;
+        let scopes = cgroups
+            .iter()
+            .map(|folder| Scope::Cgroup(folder.as_fd()))
+            .chain(cgroups.is_empty().then_some(Scope::Everything));
+        scopes.into_iter().try_for_each(|scope| self.attach(scope, true).map(drop))
+    }
+
+    fn attach_threads(&mut self) -> Result<()> {
+        let (mut covered, mut attached) = (HashSet::new(), false);
+        for round in 0..ATTACH_ROUNDS {
+            let mut threads = self.target.threads();
+            threads.retain(|thread| !covered.contains(&thread.tid));
+            if round > 0 && !threads.is_empty() {
+                // A thread that has inherited its events shows in /proc just before its record is written.
+                std::thread::sleep(std::time::Duration::from_millis(2));
+                self.drain();
+                covered.extend(self.pending.iter().filter_map(
+                    |(_, record)| match self.layout.parse(record)? {
+                        (_, Record::Fork { task, .. }) => Some(task.tid),
+                        _ => None,
+                    },
+                ));
+            }
+            threads.retain(|thread| covered.insert(thread.tid));
+            if threads.is_empty() {
+                break;
+            }
+            for thread in threads {
+                match self.attach(Scope::Thread(thread.tid), thread.is_sampled) {
+                    // Some of a user's processes, such as ssh-agent, forbid this.
+                    Err(error) if !self.target.names_threads() => log::info!("{error:#}"),
+                    result => attached |= result?,
+                }
+            }
+        }
+        ensure!(attached, "the target has no thread that can be recorded");
+        Ok(())
+    }
+
+    /// Opens the events on each CPU. Says whether there was anything to open them on.
+    fn attach(&mut self, scope: Scope, is_sampled: bool) -> Result<bool> {
+        let mut attached = false;
+        for ring in 0..self.side_band.by_cpu.len() {
+            let cpu = self.side_band.by_cpu[ring].0;
+            let is_sampled = is_sampled && self.target.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu));
+            match self.attach_on_cpu(scope, ring, is_sampled) {
+                Ok(()) => attached = true,
+                // The thread has exited, or the CPU is offline.
+                Err((_, error)) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENODEV)) => {}
+                Err((event, error)) => {
+                    let spec = self.specs.get(event).unwrap_or(&self.specs[0]);
+                    let place = match scope {
+                        Scope::Thread(tid) => format!("thread {tid}"),
+                        Scope::Cgroup(_) => "a cgroup".to_owned(),
+                        Scope::Everything => format!("all of CPU {cpu}"),
+                    };
+                    return Err(explain(&error, spec)
+                        .context(format!("cannot open the event {} on {place}", spec.name)));
+                }
+            }
+        }
+        Ok(attached)
+    }
+
+    /// An error comes with the number of its event.
+    fn attach_on_cpu(
+        &mut self,
+        scope: Scope,
+        ring: usize,
+        is_sampled: bool,
+    ) -> Result<(), (usize, io::Error)> {
+        let (cpu, side_band_ring) = &self.side_band.by_cpu[ring];
+        let mut open = |number: usize, leader: Option<&PerfEvent>| {
+            let runs_bpf = self.sampler.as_ref().filter(|_| self.opened[number].attr.sig_data != 0);
+            let has_samples = number < self.specs.len() && runs_bpf.is_none();
+            let event = PerfEvent::open(&self.opened[number].attr, scope, Some(*cpu), leader)?;
+            event.redirect(if has_samples {
+                self.samples.by_cpu[ring].1.as_fd()
+            } else {
+                side_band_ring.as_fd()
+            })?;
+            if let Some(sampler) = runs_bpf {
+                event.run_on_overflow(sampler.program().map_err(io::Error::other)?)?;
+            }
+            self.opened[number].ids.push(event.id()?);
+            Ok((event, has_samples))
+        };
+        let side_band = self.specs.len();
+        self.side_band.events.push(open(side_band, None).map_err(|error| (side_band, error))?.0);
+        let (mut opened, mut leader) = (Vec::<(PerfEvent, bool)>::new(), None::<usize>);
+        for (number, spec) in self.specs.iter().enumerate() {
+            leader = leader.filter(|_| spec.is_member);
+            if is_sampled && spec.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu)) {
+                opened.push(
+                    open(number, leader.map(|index| &opened[index].0)).map_err(|error| (number, error))?,
+                );
+                leader.get_or_insert(opened.len() - 1);
+            }
+        }
+        for (event, has_samples) in opened {
+            if has_samples { &mut self.samples.events } else { &mut self.bpf_events }.push(event);
+        }
+        Ok(())
+    }
+
+    pub(super) fn set_sampling(&self, on: bool) -> Result<()> {
+        let mut events = self.samples.events.iter().chain(&self.bpf_events);
+        events.try_for_each(|event| event.set_enabled(on)).context("cannot switch the events on or off")
+    }
+
+    /// The descriptors that become readable when it is time to drain, and whether each is the side band's.
+    pub(super) fn wakers(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
+        let bpf = self.sampler.iter().flat_map(|sampler| &sampler.rings).map(|cpu| (cpu.ring.as_fd(), false));
+        let perf = [(&self.samples, false), (&self.side_band, true)];
+        bpf.chain(perf.into_iter().flat_map(|(rings, is_side_band)| {
+            rings.by_cpu.iter().map(move |(_, ring)| (ring.as_fd(), is_side_band))
+        }))
+    }
+
+    /// All records up to now, in order. `spare` is a batch that has been used up.
+    pub(super) fn take_batch(&mut self, spare: Batch) -> Batch {
+        // Whatever led to a record that is older than this was written before this moment.
+        let horizon = kernel::now();
+        self.drain();
+        self.pending.take_until(horizon, spare)
+    }
+
+    /// Stops sampling, and gives all that is left.
+    pub(super) fn take_last_batch(&mut self) -> Result<Batch> {
+        self.set_sampling(false)?;
+        self.drain();
+        // A ring reports a loss only before its next record.
+        let unreported = |rings: &Rings| {
+            rings.events.iter().map(PerfEvent::lost).sum::<u64>().saturating_sub(rings.reported_lost)
+        };
+        for (source, lost) in
+            [(Source::Samples, unreported(&self.samples)), (Source::SideBand, unreported(&self.side_band))]
+        {
+            if lost > 0 {
+                self.add_own(
+                    source,
+                    &Origin { time: kernel::now(), ..Origin::default() },
+                    &Record::Lost(lost),
+                );
+            }
+        }
+        Ok(self.pending.take_until(u64::MAX, Batch::default()))
+    }
+
+    fn drain(&mut self) {
+        let mut losses = Vec::new();
+        if let Some(sampler) = &mut self.sampler {
+            sampler.drain(|cpu, record| match record {
+                Ok(record) => {
+                    let head: Head = bytemuck::pod_read_unaligned(&record[..size_of::<Head>()]);
+                    self.pending.push(head.time, Source::Bpf(cpu).tag(), record);
+                }
+                Err(lost) => losses.push((cpu, lost)),
+            });
+        }
+        for (cpu, lost) in losses {
+            self.add_own(
+                Source::Samples,
+                &Origin { time: kernel::now(), cpu: Some(cpu), ..Origin::default() },
+                &Record::Lost(lost),
+            );
+        }
+        self.samples.drain(&self.layout, Source::Samples, &mut self.pending);
+        self.side_band.drain(&self.layout, Source::SideBand, &mut self.pending);
+    }
+
+    fn add_own(&mut self, source: Source, origin: &Origin, record: &Record) {
+        let mut bytes = Vec::new();
+        record.write(origin, &mut bytes);
+        self.pending.push(origin.time, source.tag(), &bytes);
+    }
+}
+
+impl Rings {
+    /// With smaller rings than `bytes`, if this user may not lock that much memory.
+    fn open(cpus: &[u32], mut bytes: usize, wake_bytes: impl Fn(usize) -> usize) -> Result<Self> {
+        loop {
+            match cpus
+                .iter()
+                .map(|&cpu| Ok((cpu, PerfRing::new(cpu, bytes, wake_bytes(bytes))?)))
+                .collect::<io::Result<_>>()
+            {
+                Ok(by_cpu) => return Ok(Self { by_cpu, bytes, ..Self::default() }),
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM))
+                        && bytes > MIN_RING_BYTES =>
+                {
+                    bytes /= 2
+                }
+                Err(error) => {
+                    return Err(error)
+                        .context("cannot map a ring: raise `ulimit -l` or kernel.perf_event_mlock_kb");
+                }
+            }
+        }
+    }
+
+    fn drain(&mut self, layout: &Events, source: Source, into: &mut Batch) {
+        for (_, ring) in &mut self.by_cpu {
+            ring.drain(|record| {
+                if record.starts_with(&PERF_RECORD_LOST.to_ne_bytes())
+                    && let Some((_, Record::Lost(count))) = layout.parse(record)
+                {
+                    self.reported_lost += count;
+                }
+                into.push(layout.time_of(record).unwrap_or(0), source.tag(), record);
+            });
+        }
+    }
+}
+
+/// What all events share, so that their records can share rings and one clock.
+fn with_common_fields(attr: Attr) -> Attr {
+    Attr {
+        sample_type: attr.sample_type | STORED_FIELDS,
+        read_format: PERF_FORMAT_LOST.into(),
+        flags: attr.flags | flag::SAMPLE_ID_ALL | flag::USE_CLOCKID,
+        clockid: libc::CLOCK_MONOTONIC,
+        ..attr
+    }
+}
+
+fn side_band_attr() -> Attr {
+    let mut attr = with_common_fields(perf_event::dummy());
+    attr.flags |= flag::INHERIT
+        | flag::MMAP
+        | flag::MMAP2
+        | flag::BUILD_ID
+        | flag::COMM
+        | flag::COMM_EXEC
+        | flag::TASK
+        | flag::KSYMBOL;
+    attr
+}
+
+/// `bpf_number` is the number by which the BPF program is to know the event, if it runs it.
+fn sampling_attr(spec: &EventSpec, bpf_number: Option<u16>, ring_bytes: usize) -> Attr {
+    let mut attr = with_common_fields(Attr { sample_type: spec.extra_fields(), ..spec.attr });
+    attr.flags |= flag::DISABLED;
+    // With a fixed period, this field makes software events sample every time.
+    if !attr.has(flag::FREQ) {
+        attr.sample_type &= !PERF_SAMPLE_PERIOD;
+    }
+    match (spec.call_graph, bpf_number) {
+        (CallGraph::None, _) => return attr,
+        (_, Some(number)) => {
+            // The program reads the low bits. The high one marks the event as its own.
+            attr.sig_data = 1 << 63 | u64::from(number);
+            // A precise event's kernel stack is taken before the program runs, and only if asked for.
+            if attr.precise_ip() == 0 {
+                return attr;
+            }
+        }
+        (CallGraph::FramePointers { .. }, _) => {}
+        (CallGraph::Lbr, _) => {
+            ask_for_lbr(&mut attr);
+            attr.flags |= flag::EXCLUDE_CALLCHAIN_USER;
+        }
+        (CallGraph::Unwind { copy_bytes }, None) => {
+            attr.sample_type |= PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
+            attr.flags |= flag::EXCLUDE_CALLCHAIN_USER;
+            attr.sample_regs_user = UserRegisters::MASK;
+            attr.sample_stack_user = copy_bytes.unwrap_or(MAX_STACK_COPY.min(ring_bytes as u32 / 16));
+        }
+    }
+    attr.sample_type |= PERF_SAMPLE_CALLCHAIN;
+    attr
+}
+
+/// Leaves out what kernels before 6.0 and 5.12 refuse.
+fn fit_to_kernel(mut attr: Attr) -> Attr {
+    let is_known = |probe: Attr| PerfEvent::open(&probe, Scope::Thread(0), None, None).is_ok();
+    let dummy = perf_event::dummy();
+    if !is_known(Attr { read_format: attr.read_format, ..dummy }) {
+        attr.read_format = 0;
+        attr.set(
+            flag::BUILD_ID,
+            attr.has(flag::BUILD_ID) && is_known(Attr { flags: dummy.flags | flag::BUILD_ID, ..dummy }),
+        );
+    }
+    attr
+}
+
+fn explain_fallback(error: &anyhow::Error) -> String {
+    let is_denied = error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.raw_os_error() == Some(libc::EPERM));
+    let cause = if is_denied {
+        "BPF takes root, or the capabilities BPF and PERFMON".to_owned()
+    } else {
+        format!("{error:#}")
+    };
+    format!("unwinding copies of the stack, which costs more and cuts deep stacks: {cause}")
+}

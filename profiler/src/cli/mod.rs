@@ -1,0 +1,143 @@
+//! The command line: a file a command. Each turns flags into checked settings, and calls the library.
+
+mod archive;
+mod buildid_cache;
+mod buildid_list;
+mod flamegraph;
+mod kallsyms;
+mod messages;
+mod reading;
+mod record;
+mod report;
+mod script;
+mod test;
+
+use std::ffi::OsString;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::binary::build_id_cache::BuildIdCache;
+use crate::capture::command::CannotRun;
+
+/// A Linux profiler: whole stacks without frame pointers, with perf's flags and files
+#[derive(Parser)]
+#[command(
+    name = "prof",
+    version,
+    infer_long_args = true,
+    infer_subcommands = true,
+    args_override_self = true,
+    max_term_width = 110
+)]
+#[command(after_help = "Example:\n  prof flamegraph -- make")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "General")]
+struct Global {
+    /// Say more; twice, also what the BPF side does
+    #[arg(short, long, global = true, action = ArgAction::Count)]
+    verbose: u8,
+    /// Leave out messages and headings
+    #[arg(short, long, global = true)]
+    quiet: bool,
+    /// The build-id cache [default: ~/.debug]
+    #[arg(long, global = true, value_name = "DIR")]
+    buildid_dir: Option<PathBuf>,
+}
+
+impl Global {
+    fn cache(&self) -> Option<BuildIdCache> {
+        BuildIdCache::at(self.buildid_dir.clone())
+    }
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Sample a command, processes or the machine into perf.data
+    Record(record::Record),
+    /// Show where the samples fell, as a table with call graphs
+    Report(report::Report),
+    /// Print each sample with its stack
+    Script(script::Script),
+    /// Draw a flame graph
+    Flamegraph(flamegraph::Flamegraph),
+    /// Check what this machine allows, or run a workload
+    Test(test::Test),
+    /// Look up symbols of the running kernel
+    Kallsyms(kallsyms::Kallsyms),
+    /// List the build-ids of a recording or an ELF file
+    BuildidList(buildid_list::BuildIdList),
+    /// Add to, remove from or list the build-id cache
+    BuildidCache(buildid_cache::BuildIdCache),
+    /// Pack the files that a recording sampled, for another machine
+    Archive(archive::Archive),
+}
+
+pub fn main() -> ExitCode {
+    let Cli { command, global } = parse(std::env::args_os().collect());
+    messages::init(global.verbose, global.quiet);
+    let result = match command {
+        Command::Record(command) => command.run(&global),
+        Command::Report(command) => command.run(&global),
+        Command::Script(command) => command.run(&global),
+        Command::Flamegraph(command) => command.run(&global),
+        Command::Test(command) => command.run(&global),
+        Command::Kallsyms(command) => command.run(),
+        Command::BuildidList(command) => command.run(&global),
+        Command::BuildidCache(command) => command.run(&global),
+        Command::Archive(command) => command.run(&global),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        // A reader that has seen enough is no failure.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+            && error.chain().count() == 1
+        {
+            return 0;
+        }
+        log::error!("{error:#}");
+        error.downcast_ref::<CannotRun>().map_or(1, |cannot_run| cannot_run.status)
+    }))
+}
+
+fn command() -> clap::Command {
+    Cli::command().mut_subcommand("report", report::adjust).mut_subcommand("script", script::adjust)
+}
+
+fn parse(mut words: Vec<OsString>) -> Cli {
+    let matches = command().try_get_matches_from(&words).unwrap_or_else(|_| {
+        // perf takes `-z3`, but not `-z 3`. clap can only ask for `-z=3`.
+        let level = |word: &OsString| word.to_str()?.strip_prefix("-z")?.parse::<u8>().ok();
+        if let Some((level, word)) = words.iter_mut().find_map(|word| Some((level(word)?, word))) {
+            *word = format!("-z={level}").into();
+        }
+        command().get_matches_from(words)
+    });
+    Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
+}
+
+/// Runs `write` on standard output, without the search for line ends that Rust's own makes.
+fn print<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
+    let stdout = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    // A larger pipe means fewer switches between us and its reader. It fails on anything else.
+    let _ = rustix::pipe::fcntl_setpipe_size(&stdout, 1 << 20);
+    let mut out = BufWriter::with_capacity(64 << 10, stdout);
+    let result = write(&mut out)?;
+    out.flush()?;
+    Ok(result)
+}
+
+#[test]
+fn flags_do_not_clash() {
+    command().debug_assert();
+}

@@ -1,0 +1,172 @@
+//! The flags that all commands which show a recording share: where it comes from, and where its names do.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, Command, value_parser};
+
+use super::Global;
+use super::record::Sampling;
+use crate::analysis::Selection;
+use crate::binary::{Locator, Root};
+use crate::record::{self, Output, Settings};
+use crate::replay::{Filter, Input, Options, Replay, TimeRanges};
+use crate::symbols::{Detail, KernelFiles};
+use crate::text::printable_path;
+
+pub const DEFAULT_INPUT: &str = "perf.data";
+
+#[derive(Args)]
+pub struct Reading {
+    /// The recording to read [default: perf.data]
+    #[arg(short, long, value_name = "FILE", conflicts_with = "command")]
+    input: Option<PathBuf>,
+    /// Only samples in START,STOP (seconds), or in parts such as 10%-20% or 10%/2
+    #[arg(long, value_name = "RANGES")]
+    time: Option<TimeRanges>,
+    /// Leave out the frames further than this from the leaf
+    #[arg(long, value_name = "FRAMES", value_parser = value_parser!(u32).range(1..))]
+    max_stack: Option<u32>,
+    /// Show inlined functions, as is the default
+    #[arg(long, overrides_with = "no_inline")]
+    inline: bool,
+    /// Leave out inlined functions, and so spare reading the DWARF
+    #[arg(long)]
+    no_inline: bool,
+    /// The kernel's ELF file, for its lines and inlined functions
+    #[arg(short = 'k', long, value_name = "FILE")]
+    vmlinux: Option<PathBuf>,
+    /// A copy of the recorded machine's /proc/kallsyms
+    #[arg(long, value_name = "FILE")]
+    kallsyms: Option<PathBuf>,
+    /// Look for the recorded files under this folder
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+    #[command(flatten)]
+    pub sampling: Sampling,
+    /// Record this command now, instead of reading a file
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Choosing {
+    /// Only threads with these names
+    #[arg(short, long, value_delimiter = ',', value_name = "NAMES")]
+    comms: Vec<String>,
+    /// Only these files
+    #[arg(short, long, value_delimiter = ',', value_name = "NAMES")]
+    dsos: Vec<String>,
+    /// Only these functions
+    #[arg(short = 'S', long, value_name = "NAMES")]
+    symbols: Vec<String>,
+}
+
+impl Choosing {
+    pub fn selection(self) -> Selection {
+        Selection {
+            comms: self.comms,
+            files: self.dsos,
+            functions: self.symbols.iter().flat_map(|list| split_names(list)).collect(),
+        }
+    }
+}
+
+/// Splits at commas, except those inside a name such as `map<int, int>::find`.
+fn split_names(list: &str) -> Vec<String> {
+    let mut depth = 0i32;
+    let is_separator = |character| {
+        depth = (depth + i32::from("<([".contains(character)) - i32::from(">)]".contains(character))).max(0);
+        character == ',' && depth == 0
+    };
+    list.split(is_separator).map(|name| name.trim().to_owned()).collect()
+}
+
+/// Takes from these recording flags the letters that mean something else to perf's command.
+pub fn without_letters(command: Command, flags: &[&str]) -> Command {
+    flags.iter().fold(command, |command, flag| command.mut_arg(flag, |flag| flag.short(None)))
+}
+
+pub fn open_input(path: &Path) -> Result<Input> {
+    let name = printable_path(path).into_owned();
+    match File::open(path) {
+        Ok(file) => Ok(Input { file, name }),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound && path == Path::new(DEFAULT_INPUT) => {
+            bail!("there is no {name} here: make one with `prof record`, or name a file with -i")
+        }
+        Err(error) => Err(error).context(format!("cannot open {name}")),
+    }
+}
+
+/// For commands that only need to know what a recording sampled.
+pub fn replay_plainly(input: Input, global: &Global) -> Result<Replay> {
+    Replay::start(input, Options { locator: Locator::new(Root::Own, global.cache()), ..Options::default() })
+}
+
+/// A recording, and the exit status of the command that was run to make it.
+pub struct Opened {
+    pub replay: Replay,
+    pub status: u8,
+}
+
+impl Reading {
+    pub fn shows_inlined(&self) -> bool {
+        !self.no_inline
+    }
+
+    /// Whether to record now. `--pid`, `--tid` and `--cpu` alone choose samples from a file, as in perf.
+    pub fn records(&self, ids_are_targets: bool) -> bool {
+        let Sampling { pid, tid, cpu, all_cpus, cgroup, uid, duration, tree, .. } = &self.sampling;
+        let names_ids = !pid.is_empty() || !tid.is_empty() || cpu.is_some();
+        let names_target = *all_cpus || *tree || !cgroup.is_empty() || uid.is_some() || duration.is_some();
+        self.input.is_none() && (!self.command.is_empty() || names_target || (ids_are_targets && names_ids))
+    }
+
+    pub fn describe(&self) -> Option<String> {
+        let words: Vec<_> = self.command.iter().map(|word| printable_path(word.as_ref())).collect();
+        (!words.is_empty()).then(|| words.join(" "))
+    }
+
+    pub fn open(self, global: &Global, records: bool, detail: Detail, needs_stacks: bool) -> Result<Opened> {
+        if let Some(folder) = &self.symfs {
+            ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
+        }
+        let mut options = Options {
+            filter: Filter { times: self.time, ..Filter::default() },
+            locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
+                .with_debuginfod(),
+            kernel_files: KernelFiles::open(self.vmlinux, self.kallsyms)?,
+            detail,
+            max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
+        };
+        let (input, status) = if records {
+            record_now(Settings { stdout_is_ours: true, ..self.sampling.settings(self.command) })?
+        } else {
+            let Sampling { pid, tid, cpu, .. } = self.sampling.clone();
+            let filters =
+                Sampling { pid: pid.clone(), tid: tid.clone(), cpu: cpu.clone(), ..Sampling::default() };
+            ensure!(
+                self.sampling == filters,
+                "flags for recording need something to record instead of a file: add `-- COMMAND`"
+            );
+            options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..options.filter };
+            (open_input(self.input.as_deref().unwrap_or(DEFAULT_INPUT.as_ref()))?, 0)
+        };
+        Ok(Opened { replay: Replay::start(input, options)?, status })
+    }
+}
+
+fn record_now(settings: Settings) -> Result<(Input, u8)> {
+    ensure!(
+        !settings.command.is_empty() || !settings.target.is_empty(),
+        "nothing to record: add `-- COMMAND`, --pid or -a"
+    );
+    let mut output = Output::in_memory()?;
+    // Reading it back tells what was cut or lost.
+    let status = record::record(settings, &mut output, |account| {
+        account.summary(None).iter().for_each(|line| log::warn!("{line}"))
+    })?;
+    Ok((Input { file: output.into_file()?, name: "the recording".to_owned() }, status))
+}

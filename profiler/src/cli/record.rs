@@ -1,0 +1,194 @@
+//! `prof record`, and the flags that it shares with the commands that can record on the spot.
+
+use std::ffi::{CString, OsString};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgGroup, Args, value_parser};
+use profiler_common::PAGE_SIZE;
+
+use super::Global;
+use crate::capture::{CallGraph, EventRequest, Limits, Rate, Target, parse_cpu_list};
+use crate::record::{self, Output, Settings};
+
+const MAX_RING_BYTES: usize = 1 << 30;
+pub const DEFAULT_ZSTD_LEVEL: i32 = 1;
+
+#[derive(Args)]
+#[command(after_help = "Examples:\n  prof record -- make -j8\n  prof record -p 1234 -- sleep 10")]
+pub struct Record {
+    /// The file to write; an older one becomes FILE.old
+    #[arg(short, long, value_name = "FILE", default_value = "perf.data")]
+    output: PathBuf,
+    /// The level of zstd, or 0 for none
+    #[arg(short = 'z', long, value_name = "LEVEL", require_equals = true, num_args = 0..=1, value_parser = value_parser!(i32).range(0..=22))]
+    #[arg(default_value_t = DEFAULT_ZSTD_LEVEL, default_missing_value = "1")]
+    compression_level: i32,
+    /// Do not keep the sampled files in the build-id cache
+    #[arg(short = 'N', long)]
+    no_buildid_cache: bool,
+    /// Record the time, CPU and raw data of each sample, as prof always does
+    #[arg(short = 'R', long)]
+    raw_samples: bool,
+    /// Record stacks, as prof does unless told `--call-graph none`
+    #[arg(short = 'g')]
+    stacks: bool,
+    #[command(flatten)]
+    sampling: Sampling,
+    /// The command to record or, with another target, the one whose run bounds the recording
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+/// A list of CPUs. The alias keeps clap from taking each element as a value.
+pub type Cpus = Vec<u32>;
+
+#[derive(Args, Clone, Default, PartialEq)]
+#[command(next_help_heading = "Recording")]
+#[command(group(ArgGroup::new("target").args(["all_cpus", "cgroup", "uid", "pid"])))]
+pub struct Sampling {
+    /// Running processes
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    pub pid: Vec<u32>,
+    /// With --pid, also the descendants that they already have
+    #[arg(long, requires = "pid")]
+    pub tree: bool,
+    /// Running threads
+    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
+    #[arg(conflicts_with_all = ["all_cpus", "cgroup", "uid"])]
+    pub tid: Vec<u32>,
+    /// The whole machine
+    #[arg(short, long)]
+    pub all_cpus: bool,
+    /// Only these CPUs, such as 0,2-5
+    #[arg(short = 'C', long, value_name = "CPUS", value_parser = parse_cpu_list)]
+    pub cpu: Option<Cpus>,
+    /// Cgroups, with those below them
+    #[arg(short = 'G', long, value_delimiter = ',', value_name = "NAME")]
+    pub cgroup: Vec<PathBuf>,
+    /// The processes of a user
+    #[arg(short, long, value_name = "USER", value_parser = parse_user)]
+    pub uid: Option<u32>,
+    /// Stop after this long: 10, 1.5s, 500ms, 2m or 1h
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    pub duration: Option<Duration>,
+    /// Start sampling only after this many milliseconds
+    #[arg(short = 'D', long, value_name = "MS")]
+    pub delay: Option<u32>,
+    /// Events, in perf's syntax [default: cycles, or else cpu-clock]
+    #[arg(short, long)]
+    pub event: Vec<String>,
+    /// Samples a second, or max [default: 999]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = parse_frequency)]
+    pub freq: Option<u64>,
+    /// One sample for this many events
+    #[arg(short, long, conflicts_with = "freq", value_parser = value_parser!(u64).range(1..1 << 63))]
+    pub count: Option<u64>,
+    /// How to get stacks: dwarf (prof's unwinder), fp, lbr or none [default: dwarf]
+    #[arg(long, value_name = "MODE")]
+    pub call_graph: Option<CallGraph>,
+    /// The size of each CPU's ring: in pages, or with K, M or G
+    #[arg(short, long, value_name = "SIZE", value_parser = parse_ring_size)]
+    pub mmap_pages: Option<usize>,
+    /// Unwind the kernel's copies of the stack in user space, as prof does without the right to use BPF
+    #[arg(long)]
+    pub no_bpf: bool,
+}
+
+impl Record {
+    pub fn run(self, global: &Global) -> Result<u8> {
+        let settings = Settings {
+            zstd_level: Some(self.compression_level).filter(|&level| level > 0),
+            cache: global.cache().filter(|_| !self.no_buildid_cache),
+            ..self.sampling.settings(self.command)
+        };
+        ensure!(
+            !settings.command.is_empty() || !settings.target.is_empty(),
+            "nothing to record: give a command (prof record -- COMMAND), a process (-p PID) or the machine (-a)"
+        );
+        let mut output = Output::create(&self.output)?;
+        let place = output.to_string();
+        record::record(settings, &mut output, |account| {
+            account
+                .summary(Some(&place))
+                .into_iter()
+                .chain(account.problems())
+                .for_each(|line| log::warn!("{line}"));
+        })
+    }
+}
+
+impl Sampling {
+    pub fn settings(self, command: Vec<OsString>) -> Settings {
+        Settings {
+            events: EventRequest {
+                lists: self.event,
+                rate: self.freq.map(Rate::Hz).or(self.count.map(Rate::Period)),
+                call_graph: self.call_graph.unwrap_or(CallGraph::DEFAULT),
+            },
+            target: Target {
+                pids: self.pid,
+                tids: self.tid,
+                tree: self.tree,
+                all: self.all_cpus,
+                cpus: self.cpu,
+                cgroups: self.cgroup,
+                uid: self.uid,
+            },
+            command,
+            limits: Limits {
+                delay: self.delay.filter(|&delay| delay > 0).map(|delay| Duration::from_millis(delay.into())),
+                duration: self.duration,
+            },
+            ring_bytes: self.mmap_pages,
+            use_bpf: !self.no_bpf,
+            zstd_level: Some(DEFAULT_ZSTD_LEVEL),
+            cache: None,
+            stdout_is_ours: false,
+        }
+    }
+}
+
+pub fn parse_duration(text: &str) -> Result<Duration> {
+    const A_YEAR: f64 = 366.0 * 86400.0;
+    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let seconds = units
+        .iter()
+        .find_map(|(unit, seconds)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds));
+    seconds
+        .filter(|&seconds| seconds > 0.0 && seconds <= A_YEAR)
+        .map(Duration::from_secs_f64)
+        .context("expected a time such as 10, 1.5s, 500ms, 2m or 1h")
+}
+
+fn parse_frequency(text: &str) -> Result<u64> {
+    // Any rate is lowered to what the kernel allows.
+    if text == "max" { Some(1_000_000) } else { text.parse().ok().filter(|&hz| hz > 0) }
+        .context("expected a number above 0, or max")
+}
+
+fn parse_ring_size(text: &str) -> Result<usize> {
+    let units = [('B', 1), ('K', 1 << 10), ('M', 1 << 20), ('G', 1 << 30)];
+    let upper = text.to_uppercase();
+    let (number, unit) = units
+        .into_iter()
+        .find_map(|(letter, unit)| Some((upper.strip_suffix(letter)?, unit)))
+        .unwrap_or((text, PAGE_SIZE));
+    let bytes = number
+        .parse::<usize>()
+        .ok()
+        .and_then(|number| number.checked_mul(unit))
+        .filter(|bytes| (1..=MAX_RING_BYTES).contains(bytes));
+    Ok(bytes
+        .context("expected a number of pages, or a size such as 512K or 8M, up to 1G")?
+        .max(PAGE_SIZE)
+        .next_power_of_two())
+}
+
+fn parse_user(text: &str) -> Result<u32> {
+    // SAFETY: the entry is read at once, before another thread exists to replace it.
+    let by_name =
+        || unsafe { libc::getpwnam(CString::new(text).ok()?.as_ptr()).as_ref().map(|entry| entry.pw_uid) };
+    text.parse().ok().filter(|&uid| uid != u32::MAX).or_else(by_name).context("no such user")
+}

@@ -1,0 +1,25 @@
+//! prof, the Linux profiler. docs/architecture.md shows how these modules fit together.
+
+mod analysis;
+mod binary;
+mod capture;
+pub mod cli;
+mod machine;
+mod perfdata;
+mod private_cache;
+mod progress;
+mod quality;
+mod record;
+mod replay;
+mod selftest;
+mod symbols;
+mod text;
+mod unwind;
+mod view;
+
+/// Property tests try the same cases in each run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}

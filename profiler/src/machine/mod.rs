@@ -1,0 +1,186 @@
+//! The recorded machine at one moment: which thread has which name, and which code lies where.
+//!
+//! Applying a stream's records in order of time keeps it current.
+
+mod image;
+mod space;
+
+use std::collections::VecDeque;
+
+use foldhash::fast::RandomState;
+use hashbrown::HashMap;
+use indexmap::IndexSet;
+
+pub use self::image::{Image, ImageId, ImageKind, Images, KERNEL_NAME};
+pub use self::space::{AddressSpace, Mapping};
+use crate::perfdata::record::{KERNEL_PID, Mmap, Record, Task};
+use crate::text::printable;
+
+/// A thread is still sampled after its exit record, for as long as freeing its memory takes.
+const EXIT_GRACE_NS: u64 = 10_000_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct CommId(u32);
+
+struct Thread {
+    pid: u32,
+    comm: Option<CommId>,
+    exited_at: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Process {
+    pub space: AddressSpace,
+    pub parent: u32,
+    running_threads: u32,
+}
+
+impl Process {
+    pub fn has_exited(&self) -> bool {
+        self.running_threads == 0
+    }
+}
+
+#[derive(Default)]
+pub struct Machine {
+    pub images: Images,
+    pub kernel: AddressSpace,
+    processes: HashMap<u32, Process>,
+    threads: HashMap<u32, Thread>,
+    comms: IndexSet<Box<str>, RandomState>,
+    /// Times and tids.
+    exits: VecDeque<(u64, u32)>,
+    last_version: u64,
+}
+
+impl Machine {
+    pub fn apply(&mut self, time: u64, record: &Record) {
+        match *record {
+            Record::Mmap(mmap) if mmap.executable || mmap.pid == KERNEL_PID => self.map(&mmap),
+            Record::Comm { pid, tid, name, exec } => {
+                let comm = self.intern_comm(&printable(name));
+                if exec {
+                    // The thread that calls `execve` takes over the first thread's id, even after its exit.
+                    self.start_thread(pid, tid);
+                    self.replace_space(pid, AddressSpace::default());
+                }
+                self.thread_mut(pid, tid).comm = Some(comm);
+            }
+            Record::Fork { task, inherits } => self.fork(task, inherits),
+            Record::Exit(task) => self.exit(time, task.tid),
+            Record::Ksymbol { start, length, name, removed } => {
+                let end = start.saturating_add(length.into());
+                self.last_version += 1;
+                if removed {
+                    self.kernel.remove(start, end, self.last_version);
+                } else {
+                    let image = self.images.intern_generated_kernel_code(name, start);
+                    self.kernel.insert(Mapping { start, end, file_offset: 0, image }, self.last_version);
+                }
+            }
+            Record::BuildId(ref entry) => self.images.add_build_id(entry),
+            _ => {}
+        }
+    }
+
+    fn map(&mut self, mmap: &Mmap) {
+        let mapping = self.images.intern(mmap);
+        self.last_version += 1;
+        let version = self.last_version;
+        if mmap.pid == KERNEL_PID {
+            self.kernel.insert(mapping, version);
+        } else {
+            self.thread_mut(mmap.pid, mmap.tid);
+            self.processes.entry(mmap.pid).or_default().space.insert(mapping, version);
+        }
+    }
+
+    fn fork(&mut self, task: Task, inherits: bool) {
+        let comm = self.threads.get(&task.parent_tid).and_then(|parent| parent.comm);
+        if task.pid != task.parent_pid && task.pid == task.tid {
+            let space = self.space(task.parent_pid).filter(|_| inherits).cloned().unwrap_or_default();
+            self.replace_space(task.pid, space);
+            self.processes.entry(task.pid).or_default().parent = task.parent_pid;
+        }
+        self.start_thread(task.pid, task.tid).comm = comm;
+    }
+
+    fn replace_space(&mut self, pid: u32, mut space: AddressSpace) {
+        self.last_version += 1;
+        space.version = self.last_version;
+        self.processes.entry(pid).or_default().space = space;
+    }
+
+    fn start_thread(&mut self, pid: u32, tid: u32) -> &mut Thread {
+        self.stop_counting(tid);
+        self.processes.entry(pid).or_default().running_threads += 1;
+        self.threads.entry(tid).insert(Thread { pid, comm: None, exited_at: None }).into_mut()
+    }
+
+    fn thread_mut(&mut self, pid: u32, tid: u32) -> &mut Thread {
+        if self.threads.get(&tid).is_none_or(|thread| thread.pid != pid) {
+            return self.start_thread(pid, tid);
+        }
+        self.threads.get_mut(&tid).expect("just found")
+    }
+
+    fn stop_counting(&mut self, tid: u32) {
+        let running = self.threads.get(&tid).filter(|thread| thread.exited_at.is_none());
+        if let Some(process) = running.and_then(|thread| self.processes.get_mut(&thread.pid)) {
+            process.running_threads -= 1;
+        }
+    }
+
+    fn exit(&mut self, time: u64, tid: u32) {
+        self.stop_counting(tid);
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.exited_at = Some(time);
+            self.exits.push_back((time, tid));
+        }
+        while let Some((then, tid)) =
+            self.exits.pop_front_if(|(then, _)| time.saturating_sub(*then) > EXIT_GRACE_NS)
+        {
+            let Some(thread) = self.threads.get(&tid).filter(|thread| thread.exited_at == Some(then)) else {
+                continue;
+            };
+            if self.processes.get(&thread.pid).is_some_and(Process::has_exited) {
+                self.processes.remove(&thread.pid);
+            }
+            self.threads.remove(&tid);
+        }
+    }
+
+    #[inline]
+    pub fn process(&self, pid: u32) -> Option<&Process> {
+        self.processes.get(&pid)
+    }
+
+    #[inline]
+    pub fn space(&self, pid: u32) -> Option<&AddressSpace> {
+        self.process(pid).map(|process| &process.space)
+    }
+
+    /// The thread's name. One whose name is not known gets perf's stand-in, `:tid`.
+    #[inline]
+    pub fn comm(&mut self, tid: u32) -> CommId {
+        match self.threads.get(&tid).and_then(|thread| thread.comm) {
+            Some(comm) => comm,
+            None if tid == 0 => self.intern_comm("swapper"),
+            None => self.intern_comm(&format!(":{}", tid.cast_signed())),
+        }
+    }
+
+    /// Safe to print.
+    pub fn comm_name(&self, comm: CommId) -> &str {
+        &self.comms[comm.0 as usize]
+    }
+
+    fn intern_comm(&mut self, name: &str) -> CommId {
+        CommId(self.comms.get_index_of(name).unwrap_or_else(|| self.comms.insert_full(name.into()).0) as u32)
+    }
+
+    /// The kernel's mapping at `address`.
+    pub fn kernel_mapping(&mut self, address: u64) -> Option<Mapping> {
+        self.kernel.find(address).copied().or_else(|| self.images.entry_trampoline_at(address))
+    }
+}

@@ -1,0 +1,107 @@
+//! prof's own records, kept in a record type that perf skips. docs/format.md describes them.
+
+use std::borrow::Cow;
+
+use super::cursor::{Cursor, Put};
+use super::record::{FileId, kind, put_record};
+
+pub(super) const MAGIC: &[u8] = b"prof";
+const VERSION: u16 = 1;
+const NAMES: u16 = 1;
+const LOST_SIDE_BAND: u16 = 2;
+
+/// Longer names are not embedded. With this limit, a record stays under 64 KiB.
+pub const MAX_NAME_BYTES: usize = 32 << 10;
+const FULL_RECORD_BYTES: usize = 24 << 10;
+
+/// A range of a file's offsets, or of the kernel's addresses, and its name as the file has it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NamedRange<'a> {
+    pub start: u64,
+    pub size: u64,
+    /// For a function that is known only from the unwind tables, `+0x` and its ELF address.
+    pub name: Cow<'a, [u8]>,
+}
+
+impl NamedRange<'_> {
+    pub fn unnamed(start: u64, size: u64) -> Self {
+        Self { start, size, name: format!("+{start:#x}").into_bytes().into() }
+    }
+
+    pub fn has_name(&self) -> bool {
+        !self.name.starts_with(b"+0x")
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.start) < self.size
+    }
+
+    pub fn into_owned(self) -> NamedRange<'static> {
+        NamedRange { name: self.name.into_owned().into(), ..self }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Extension<'a> {
+    /// The functions of a file that the samples after this record need, in order of address.
+    Names { path: &'a [u8], file: FileId, functions: Vec<NamedRange<'a>> },
+    /// How many records about mappings and threads a ring had no room for.
+    LostSideBand(u64),
+    /// From a later version of prof.
+    Unknown,
+}
+
+impl<'a> Extension<'a> {
+    pub(super) fn is_ours(body: Cursor) -> bool {
+        body.rest.starts_with(MAGIC)
+    }
+
+    pub(super) fn parse(mut body: Cursor<'a>) -> Option<Self> {
+        body.bytes(MAGIC.len())?;
+        Some(match (body.u16()?, body.u16()?) {
+            (VERSION, NAMES) => {
+                let (count, is_build_id) = (body.u32()?, body.u32()? != 0);
+                let (file, path) = (FileId::parse(&mut body, is_build_id)?, body.counted_string()?);
+                let mut start = 0u64;
+                let mut function = || {
+                    start = start.checked_add(body.varint()?)?;
+                    let (size, length) = (body.varint()?, body.varint()?);
+                    Some(NamedRange { start, size, name: body.bytes(usize::try_from(length).ok()?)?.into() })
+                };
+                Self::Names { path, file, functions: (0..count).map(|_| function()).collect::<Option<_>>()? }
+            }
+            (VERSION, LOST_SIDE_BAND) => Self::LostSideBand(body.u64()?),
+            _ => Self::Unknown,
+        })
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Names { path, file, functions } => {
+                let mut functions = functions.iter().filter(|f| f.name.len() <= MAX_NAME_BYTES).peekable();
+                while functions.peek().is_some() {
+                    let (mut list, mut count, mut previous) = (Vec::new(), 0u32, 0);
+                    while let Some(function) = functions.next_if(|_| list.len() < FULL_RECORD_BYTES) {
+                        list.put_varint(function.start - previous).put_varint(function.size);
+                        list.put_varint(function.name.len() as u64).extend_from_slice(&function.name);
+                        (count, previous) = (count + 1, function.start);
+                    }
+                    list.resize(list.len().next_multiple_of(8) + 4, 0);
+                    put_extension(out, NAMES, |out| {
+                        file.write(out.put([count, file.build_id().is_some().into()]));
+                        out.put_counted_string(path).extend_from_slice(&list);
+                    });
+                }
+            }
+            Self::LostSideBand(count) => put_extension(out, LOST_SIDE_BAND, |out| _ = out.put(*count)),
+            Self::Unknown => {}
+        }
+    }
+}
+
+fn put_extension(out: &mut Vec<u8>, extension: u16, fill: impl FnOnce(&mut Vec<u8>)) {
+    put_record(out, kind::EVENT_TYPE, 0, |out| {
+        out.extend_from_slice(MAGIC);
+        fill(out.put([VERSION, extension]));
+    });
+}

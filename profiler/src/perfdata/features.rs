@@ -1,0 +1,133 @@
+//! The feature sections of a file: where, when and how it was recorded.
+
+use super::attr::Attr;
+use super::cursor::{Cursor, Put};
+use super::events::Event;
+use super::record::{BuildIdEntry, HEADER_BYTES, Header};
+use crate::text::printable;
+
+pub const BUILD_ID: u64 = 2;
+const HOSTNAME: u64 = 3;
+const OS_RELEASE: u64 = 4;
+const VERSION: u64 = 5;
+const ARCH: u64 = 6;
+const NR_CPUS: u64 = 7;
+const CPU_DESC: u64 = 8;
+const TOTAL_MEM: u64 = 10;
+const CMDLINE: u64 = 11;
+const EVENT_DESC: u64 = 12;
+pub const SAMPLE_TIME: u64 = 21;
+pub const COMPRESSED: u64 = 27;
+
+const ZSTD: u32 = 1;
+/// What readers are told that one compressed record unpacks to at most.
+const UNPACKED_LIMIT: u32 = 512 << 10;
+
+/// Strings are safe to print.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Features {
+    pub hostname: Option<String>,
+    pub os_release: Option<String>,
+    pub version: Option<String>,
+    pub arch: Option<String>,
+    pub cpu_description: Option<String>,
+    /// Available and online.
+    pub cpus: Option<[u32; 2]>,
+    pub memory_kib: Option<u64>,
+    pub command_line: Vec<String>,
+    /// The name of each event, in order.
+    pub event_names: Vec<String>,
+    pub build_ids: Vec<BuildIdEntry>,
+    /// Of the first and the last sample.
+    pub sample_times: Option<[u64; 2]>,
+    pub zstd_level: Option<i32>,
+}
+
+impl Features {
+    /// Takes in one section. `None` means that it is damaged.
+    pub fn parse(&mut self, feature: u64, mut body: Cursor) -> Option<()> {
+        let string = |body: &mut Cursor| Some(printable(body.counted_string()?).into_owned());
+        match feature {
+            BUILD_ID => {
+                while !body.rest.is_empty() {
+                    let header = Header::parse(body.rest, body.swapped)?;
+                    let rest = body.bytes(header.size)?.get(HEADER_BYTES..)?;
+                    self.build_ids.extend(BuildIdEntry::parse(header, Cursor { rest, ..body })?);
+                }
+            }
+            HOSTNAME => self.hostname = Some(string(&mut body)?),
+            OS_RELEASE => self.os_release = Some(string(&mut body)?),
+            VERSION => self.version = Some(string(&mut body)?),
+            ARCH => self.arch = Some(string(&mut body)?),
+            CPU_DESC => self.cpu_description = Some(string(&mut body)?),
+            NR_CPUS => self.cpus = Some([body.u32()?, body.u32()?]),
+            TOTAL_MEM => self.memory_kib = Some(body.u64()?),
+            CMDLINE => {
+                self.command_line = (0..body.u32()?).map(|_| string(&mut body)).collect::<Option<_>>()?
+            }
+            EVENT_DESC => {
+                let (count, attr_bytes) = (body.u32()?, body.u32()?);
+                let mut name = || {
+                    body.bytes(attr_bytes as usize)?;
+                    let (ids, name) = (body.u32()?, string(&mut body)?);
+                    body.words(ids.into()).map(|_| name)
+                };
+                self.event_names = (0..count).map(|_| name()).collect::<Option<_>>()?;
+            }
+            SAMPLE_TIME => {
+                self.sample_times = Some([body.u64()?, body.u64()?]).filter(|&times| times != [0, 0])
+            }
+            COMPRESSED => {
+                let _version_and_method = body.u64()?;
+                self.zstd_level = Some(body.u32()?.cast_signed());
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    /// The sections that have a value, in order of their numbers.
+    pub fn sections(&self, events: &[Event], compression_ratio: u32) -> Vec<(u64, Vec<u8>)> {
+        let mut sections = Vec::new();
+        let mut add = |feature, fill: &dyn Fn(&mut Vec<u8>)| {
+            let mut bytes = Vec::new();
+            fill(&mut bytes);
+            if !bytes.is_empty() {
+                sections.push((feature, bytes));
+            }
+        };
+        add(BUILD_ID, &|out| self.build_ids.iter().for_each(|entry| entry.write(out)));
+        let strings = [
+            (HOSTNAME, &self.hostname),
+            (OS_RELEASE, &self.os_release),
+            (VERSION, &self.version),
+            (ARCH, &self.arch),
+            (CPU_DESC, &self.cpu_description),
+        ];
+        for (feature, text) in strings {
+            add(feature, &|out| _ = text.as_ref().map(|text| out.put_counted_string(text.as_bytes())));
+        }
+        add(NR_CPUS, &|out| _ = self.cpus.map(|cpus| out.put(cpus)));
+        add(TOTAL_MEM, &|out| _ = self.memory_kib.map(|kib| out.put(kib)));
+        add(CMDLINE, &|out| {
+            out.put(self.command_line.len() as u32);
+            self.command_line.iter().for_each(|word| _ = out.put_counted_string(word.as_bytes()));
+        });
+        add(EVENT_DESC, &|out| {
+            out.put([events.len() as u32, Attr::STORED_BYTES as u32]);
+            for event in events {
+                out.extend(event.attr.stored_bytes());
+                out.put(event.ids.len() as u32).put_counted_string(event.name.as_bytes());
+                out.extend_from_slice(bytemuck::cast_slice(&event.ids));
+            }
+        });
+        add(SAMPLE_TIME, &|out| _ = self.sample_times.map(|times| out.put(times)));
+        add(COMPRESSED, &|out| {
+            _ = self
+                .zstd_level
+                .map(|level| out.put([0, ZSTD, level.cast_unsigned(), compression_ratio, UNPACKED_LIMIT]));
+        });
+        sections.sort();
+        sections
+    }
+}

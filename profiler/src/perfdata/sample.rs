@@ -1,0 +1,180 @@
+//! `PERF_RECORD_SAMPLE`: one parser for rings and files, and the layout of our own samples.
+
+use profiler_common::rule::register;
+use profiler_common::step::End;
+
+use super::attr::{Attr, flag};
+use super::cursor::{Cursor, Put, Words};
+use super::record::{Origin, cpu_mode, put_record};
+use super::sys::*;
+
+/// The fields of the samples that prof writes. Those with a stack also have [`STACK_FIELDS`].
+pub const STORED_FIELDS: u64 = PERF_SAMPLE_IDENTIFIER
+    | PERF_SAMPLE_IP
+    | PERF_SAMPLE_TID
+    | PERF_SAMPLE_TIME
+    | PERF_SAMPLE_CPU
+    | PERF_SAMPLE_PERIOD;
+pub const STACK_FIELDS: u64 = PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_RAW;
+
+/// Starts the raw payload of our samples: a mark, and the payload's version.
+const PAYLOAD_TAG: [u8; 3] = *b"pf\x01";
+
+/// Markers in a call chain, which say whose frames follow.
+pub mod context {
+    pub const KERNEL: u64 = -128i64 as u64;
+    pub const USER: u64 = -512i64 as u64;
+    /// The lowest value that is a marker.
+    pub const FIRST: u64 = -4095i64 as u64;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sample<'a> {
+    pub in_kernel: bool,
+    pub ip: u64,
+    pub address: Option<u64>,
+    pub period: u64,
+    /// Leaf first, with [`context`] markers.
+    pub chain: Option<Words<'a>>,
+    /// Set by prof alone. Its user frames are then call sites, where perf's are return addresses.
+    pub end: Option<End>,
+    /// Three words a branch: from, to and flags.
+    pub branches: Words<'a>,
+    pub user_registers: Option<UserRegisters<'a>>,
+    /// The user stack from its stack pointer up.
+    pub user_stack: &'a [u8],
+}
+
+/// Some x86 registers, in the order of `enum perf_event_x86_regs`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct UserRegisters<'a> {
+    pub is_64_bit: bool,
+    mask: u64,
+    values: Words<'a>,
+}
+
+impl UserRegisters<'_> {
+    /// The general registers and the instruction pointer.
+    pub const MASK: u64 = 0xff_01ff;
+
+    pub fn by_dwarf_number(&self, number: u8) -> Option<u64> {
+        let bit = match number {
+            0..8 => [0, 3, 2, 1, 4, 5, 6, 7][usize::from(number)],
+            8..register::IP => number + 8,
+            register::IP => 8,
+            _ => return None,
+        };
+        let place = (self.mask & ((1 << bit) - 1)).count_ones();
+        self.values.get(place as usize).filter(|_| self.mask >> bit & 1 != 0)
+    }
+}
+
+impl<'a> Sample<'a> {
+    /// Fields after the user stack are of no use to prof, and stay unread.
+    #[inline]
+    pub(super) fn parse(attr: &Attr, misc: u16, mut body: Cursor<'a>) -> Option<(Origin, Self)> {
+        let mut origin = Origin::default();
+        let mut sample = Self {
+            in_kernel: u32::from(misc) & PERF_RECORD_MISC_CPUMODE_MASK == PERF_RECORD_MISC_KERNEL,
+            period: if attr.has(flag::FREQ) { 1 } else { attr.sample_period },
+            ..Self::default()
+        };
+        if attr.samples(PERF_SAMPLE_IDENTIFIER) {
+            body.u64()?;
+        }
+        if attr.samples(PERF_SAMPLE_IP) {
+            sample.ip = body.u64()?;
+        }
+        origin.parse_thread_and_time(attr, &mut body)?;
+        if attr.samples(PERF_SAMPLE_ADDR) {
+            sample.address = Some(body.u64()?);
+        }
+        origin.parse_cpu(attr, &mut body)?;
+        if attr.samples(PERF_SAMPLE_PERIOD) {
+            sample.period = body.u64()?;
+        }
+        if attr.samples(PERF_SAMPLE_READ) {
+            skip_counters(attr.read_format, &mut body)?;
+        }
+        if attr.samples(PERF_SAMPLE_CALLCHAIN) {
+            let count = body.u64()?;
+            sample.chain = Some(body.words(count)?);
+        }
+        if attr.samples(PERF_SAMPLE_RAW) {
+            let size = body.u32()?;
+            if let Some([end, ..]) = body.bytes(size as usize)?.strip_prefix(&PAYLOAD_TAG)
+                && attr.kind != PERF_TYPE_TRACEPOINT
+            {
+                sample.end = Some(End::from_number(*end).unwrap_or(End::Unchecked));
+            }
+        }
+        if attr.samples(PERF_SAMPLE_BRANCH_STACK) {
+            let count = body.u64()?;
+            if attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_HW_INDEX) != 0 {
+                body.u64()?;
+            }
+            sample.branches = body.words(count.checked_mul(3)?)?;
+            if attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_COUNTERS) != 0 {
+                body.words(count)?;
+            }
+        }
+        if attr.samples(PERF_SAMPLE_REGS_USER)
+            && let abi @ 1.. = body.u64()?
+        {
+            let mask = attr.sample_regs_user;
+            let values = body.words(mask.count_ones().into())?;
+            sample.user_registers =
+                Some(UserRegisters { is_64_bit: abi == PERF_SAMPLE_REGS_ABI_64.into(), mask, values });
+        }
+        if attr.samples(PERF_SAMPLE_STACK_USER)
+            && let size @ 1.. = body.u64()?
+        {
+            let room = body.bytes(usize::try_from(size).ok()?)?;
+            sample.user_stack = room.get(..usize::try_from(body.u64()?).ok()?)?;
+        }
+        Some((origin, sample))
+    }
+
+    /// Appends [`STORED_FIELDS`], the address if there is one, and [`STACK_FIELDS`] if there is a chain.
+    #[inline]
+    pub(super) fn write(&self, origin: &Origin, out: &mut Vec<u8>) {
+        put_record(out, PERF_RECORD_SAMPLE, cpu_mode(self.in_kernel), |out| {
+            out.put([origin.id(), self.ip]).put([origin.pid, origin.tid]).put(origin.time);
+            if let Some(address) = self.address {
+                out.put(address);
+            }
+            out.put([origin.cpu.unwrap_or(0), 0]).put(self.period);
+            if let Some(chain) = self.chain {
+                out.put(chain.len() as u64).put_words(chain);
+                out.put(4u32).put(PAYLOAD_TAG).put(self.end.unwrap_or(End::Unchecked) as u8);
+            }
+        });
+    }
+
+    /// Each frame of the call chain, and whether it is the kernel's. A guest's frames are left out.
+    #[inline]
+    pub fn frames(&self) -> impl Iterator<Item = (u64, bool)> + use<'a> {
+        let mut current = if self.in_kernel { context::KERNEL } else { context::USER };
+        self.chain.unwrap_or_default().iter().filter_map(move |word| {
+            if word >= context::FIRST {
+                current = word;
+                return None;
+            }
+            matches!(current, context::KERNEL | context::USER).then_some((word, current == context::KERNEL))
+        })
+    }
+
+    /// The user frames that the hardware's call stack gives. In the kernel, the last call's target
+    /// stands for the innermost one.
+    pub fn branch_call_stack(&self) -> impl Iterator<Item = u64> + use<'a> {
+        let leaf = if self.in_kernel { self.branches.get(1) } else { Some(self.ip) };
+        leaf.into_iter().chain(self.branches.iter().step_by(3))
+    }
+}
+
+fn skip_counters(format: u64, body: &mut Cursor) -> Option<()> {
+    let fields = |mask: u32| u64::from((format & u64::from(mask)).count_ones());
+    let counters = if fields(PERF_FORMAT_GROUP) == 0 { 1 } else { body.u64()? };
+    body.words(fields(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING))?;
+    body.words(counters.checked_mul(1 + fields(PERF_FORMAT_ID | PERF_FORMAT_LOST))?).map(drop)
+}

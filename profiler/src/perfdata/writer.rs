@@ -1,0 +1,149 @@
+//! Writes a perf.data file that is readable at every moment, whatever becomes of the writer.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use zstd::stream::raw::{Encoder, InBuffer, Operation, OutBuffer};
+
+use super::attr::Attr;
+use super::cursor::Put;
+use super::events::Event;
+use super::features::{self, Features};
+use super::record::{HEADER_BYTES, kind, put_record};
+use super::{FILE_HEADER_BYTES, MAGIC};
+
+/// So much input fits one compressed record even if it does not shrink.
+const CHUNK_BYTES: usize = 60 << 10;
+const MAX_BODY_BYTES: usize = u16::MAX as usize - HEADER_BYTES;
+
+pub struct Writer {
+    file: File,
+    events: Vec<Event>,
+    /// Completed by the caller before [`Self::finish`].
+    pub features: Features,
+    encoder: Option<Encoder<'static>>,
+    /// Whole records that are not in the file yet.
+    pending: Vec<u8>,
+    packed: Vec<u8>,
+    attrs_start: u64,
+    data_start: u64,
+    /// The end of the last record that is whole in the file.
+    data_end: u64,
+    unpacked_bytes: u64,
+}
+
+impl Writer {
+    pub fn create(file: File, events: Vec<Event>, features: Features) -> io::Result<Self> {
+        let (mut bytes, mut attrs) = (vec![0; FILE_HEADER_BYTES as usize], Vec::new());
+        for event in &events {
+            attrs.extend(event.attr.stored_bytes());
+            attrs.put([bytes.len() as u64, 8 * event.ids.len() as u64]);
+            bytes.extend_from_slice(bytemuck::cast_slice(&event.ids));
+        }
+        let attrs_start = bytes.len() as u64;
+        bytes.extend(attrs);
+        let data_start = bytes.len() as u64;
+        // The sections come last, so a file that is never finished needs them as records too.
+        for (feature, mut section) in features.sections(&events, 0) {
+            section.resize(section.len().next_multiple_of(8), 0);
+            if section.len() + 8 <= MAX_BODY_BYTES {
+                put_record(&mut bytes, kind::FEATURE, 0, |out| out.put(feature).extend(section));
+            }
+        }
+        file.write_all_at(&bytes, 0)?;
+        let writer = Self {
+            file,
+            events,
+            encoder: features.zstd_level.map(Encoder::new).transpose()?,
+            features,
+            pending: Vec::new(),
+            packed: Vec::new(),
+            attrs_start,
+            data_start,
+            data_end: bytes.len() as u64,
+            unpacked_bytes: 0,
+        };
+        writer.write_header(0)?;
+        Ok(writer)
+    }
+
+    /// Where to append whole records.
+    pub fn records(&mut self) -> &mut Vec<u8> {
+        &mut self.pending
+    }
+
+    /// Tells readers that no later record is older than those before the previous round.
+    pub fn end_round(&mut self) {
+        put_record(&mut self.pending, kind::FINISHED_ROUND, 0, |_| {});
+    }
+
+    /// Puts the pending records in the file, and counts them in its header. After an error, only
+    /// [`Self::finish`] may follow.
+    pub fn flush(&mut self) -> io::Result<()> {
+        if self.pending.is_empty() {
+            return Ok(());
+        }
+        self.packed.clear();
+        let bytes = match &mut self.encoder {
+            Some(encoder) => {
+                self.pending
+                    .chunks(CHUNK_BYTES)
+                    .try_for_each(|chunk| compress(encoder, chunk, &mut self.packed))?;
+                &self.packed
+            }
+            None => &self.pending,
+        };
+        let written = self.file.write_all_at(bytes, self.data_end).map(|()| bytes.len());
+        self.unpacked_bytes += self.pending.len() as u64;
+        self.pending.clear();
+        self.data_end += written? as u64;
+        self.write_header(0)
+    }
+
+    /// Adds the feature sections after the last flush, and returns the size of the file.
+    pub fn finish(self) -> io::Result<u64> {
+        let ratio = self.unpacked_bytes / (self.data_end - self.data_start).max(1);
+        let sections = self.features.sections(&self.events, ratio as u32);
+        let (mut table, mut bodies, mut present) = (Vec::new(), Vec::<u8>::new(), 0);
+        for (feature, section) in &sections {
+            let offset = self.data_end + (16 * sections.len() + bodies.len()) as u64;
+            table.put([offset, section.len() as u64]);
+            bodies.extend(section);
+            present |= 1 << feature;
+        }
+        const { assert!(features::COMPRESSED < 64, "our features fit the first word") };
+        table.extend(bodies);
+        self.file.set_len(self.data_end)?;
+        self.file.write_all_at(&table, self.data_end)?;
+        self.write_header(present)?;
+        Ok(self.data_end + table.len() as u64)
+    }
+
+    fn write_header(&self, features: u64) -> io::Result<()> {
+        let mut header = Vec::new();
+        header.put([MAGIC, FILE_HEADER_BYTES, Attr::STORED_BYTES as u64 + 16]);
+        header.put([self.attrs_start, self.data_start - self.attrs_start]);
+        header.put([self.data_start, self.data_end - self.data_start]);
+        header.put([0u64; 2]).put([features, 0, 0, 0]);
+        self.file.write_all_at(&header, 0)
+    }
+}
+
+/// Appends one compressed record. All of them form one zstd stream, and so share its history.
+fn compress(encoder: &mut Encoder, chunk: &[u8], out: &mut Vec<u8>) -> io::Result<()> {
+    let mut result = Ok(());
+    put_record(out, kind::COMPRESSED, 0, |out| {
+        out.reserve(MAX_BODY_BYTES);
+        let position = out.len();
+        let (mut input, mut output) = (InBuffer::around(chunk), OutBuffer::around_pos(out, position));
+        result = (|| {
+            while input.pos() < chunk.len() {
+                encoder.run(&mut input, &mut output)?;
+            }
+            while encoder.flush(&mut output)? != 0 {}
+            Ok(())
+        })();
+    });
+    result
+}

@@ -1,0 +1,56 @@
+//! What a recording kept, cut and lost.
+
+use std::time::Duration;
+
+use indicatif::DecimalBytes;
+
+use crate::quality::Quality;
+use crate::text::{count, share};
+
+#[derive(Clone, Default)]
+pub struct Account {
+    pub events: Vec<String>,
+    pub quality: Quality,
+    pub unwound_in_kernel: u64,
+    pub file_bytes: u64,
+    /// What else kept the recording from being complete.
+    pub notes: Vec<String>,
+}
+
+impl Account {
+    /// `place` is where the recording went, if it is kept.
+    pub fn summary(&self, place: Option<&str>) -> Vec<String> {
+        let Self { quality, .. } = self;
+        let place =
+            place.map(|place| format!(" in {place} ({})", DecimalBytes(self.file_bytes))).unwrap_or_default();
+        let mut lines = vec![format!(
+            "{} of {}{place}, {} lost; prof used {:.2} s of CPU",
+            count(quality.samples, "sample"),
+            self.events.join(", "),
+            quality.lost,
+            own_cpu_time().as_secs_f64(),
+        )];
+        let (whole, unwound) = quality.whole_and_unwound();
+        if unwound > 0 {
+            let mut line = format!(
+                "{} of {} are whole, and {} were unwound in the kernel",
+                share(whole, unwound),
+                count(unwound, "user stack"),
+                share(self.unwound_in_kernel, unwound),
+            );
+            if let others @ 1.. = quality.without_user_stack() {
+                line += &format!("; {} had none (execve, exit, kernel threads)", count(others, "sample"));
+            }
+            lines.push(line);
+        }
+        lines
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        [self.quality.problems(), self.notes.clone()].concat()
+    }
+}
+
+fn own_cpu_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}

@@ -1,0 +1,120 @@
+//! The files that recorded processes map. Each is opened as soon as it is seen, while it still can be.
+
+use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+
+use crate::binary::build_id_cache::{BuildIdCache, Part};
+use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso};
+use crate::machine::{Image, ImageId, Machine};
+use crate::perfdata::record::{FileId, Mmap};
+use crate::symbols::Functions;
+use crate::unwind::Table;
+
+/// How many of a process's ancestors may stand in for it once it has exited.
+const ANCESTORS: usize = 4;
+
+pub struct MappedFile {
+    pub elf: Elf,
+    debug: OnceCell<Option<Elf>>,
+    table: OnceCell<Option<Table>>,
+    functions: OnceCell<Functions>,
+}
+
+impl MappedFile {
+    fn new(elf: Elf) -> Rc<Self> {
+        Rc::new(Self { elf, debug: OnceCell::new(), table: OnceCell::new(), functions: OnceCell::new() })
+    }
+
+    fn debug(&self) -> Option<&Elf> {
+        self.debug.get_or_init(|| Locator::default().debug(&self.elf)).as_ref()
+    }
+
+    pub fn table(&self) -> Option<&Table> {
+        let build = || Table::of(&self.elf, || self.debug().cloned());
+        self.table.get_or_init(|| build().filter(|_| !self.elf.was_overwritten())).as_ref()
+    }
+
+    pub fn functions(&self) -> &Functions {
+        self.functions.get_or_init(|| Functions::new(&self.elf, self.debug()))
+    }
+
+    pub fn add_to_cache(&self, cache: &BuildIdCache, image: &Image) -> anyhow::Result<()> {
+        cache.add(image.path(), Part::of_runtime(image.path()), &self.elf)?;
+        // A debug file in our own root will be found again. One in a container will not.
+        let in_container = self.debug().filter(|debug| debug.root != Root::Own && debug.build_id.is_some());
+        in_container.map_or(Ok(()), |debug| cache.add(image.path(), Part::Debug, debug))
+    }
+}
+
+#[derive(Default)]
+pub struct Files {
+    /// By the path and id that the kernel gave. The value has the id that the recording is to have.
+    opened: HashMap<(Box<[u8]>, FileId), (FileId, Rc<MappedFile>)>,
+    by_image: HashMap<ImageId, Rc<MappedFile>>,
+}
+
+impl Files {
+    /// Opens the mapping's file, and gives the mapping its build-id if the kernel did not.
+    pub fn open(&mut self, mmap: &mut Mmap, machine: &Machine) -> Option<Rc<MappedFile>> {
+        let is_vdso = mmap.path == b"[vdso]" && mmap.start > u32::MAX.into();
+        if !is_vdso && mmap.file == FileId::Unknown {
+            return None;
+        }
+        let is_memory = mmap.path.starts_with(b"/memfd:");
+        if !is_memory {
+            mmap.path = mmap.path.strip_suffix(b" (deleted)").unwrap_or(mmap.path);
+        }
+        let key = (mmap.path.into(), mmap.file);
+        let known = self.opened.get(&key).cloned();
+        let (id, file) = match known {
+            Some((id, file)) if !file.elf.was_overwritten() => (id, file),
+            _ => {
+                let file = MappedFile::new(if is_vdso { own_vdso()? } else { open_file(mmap, machine)? });
+                let id = match (file.elf.build_id, known.map_or(mmap.file, |(id, _)| next_generation(id))) {
+                    (Some(build), _) => FileId::Build(build),
+                    (None, inode) => inode,
+                };
+                self.opened.insert(key, (id, file.clone()));
+                (id, file)
+            }
+        };
+        mmap.file = id;
+        Some(file)
+    }
+
+    pub fn assign(&mut self, image: ImageId, file: Rc<MappedFile>) {
+        let known = self.by_image.entry(image).or_insert_with(|| file.clone());
+        if !Rc::ptr_eq(known, &file) && known.elf.was_overwritten() {
+            *known = file;
+        }
+    }
+
+    #[inline]
+    pub fn get(&self, image: ImageId) -> Option<&MappedFile> {
+        self.by_image.get(&image).map(|file| &**file)
+    }
+}
+
+fn open_file(mmap: &Mmap, machine: &Machine) -> Option<Elf> {
+    let parent =
+        |pid: &u32| machine.process(*pid).map(|process| process.parent).filter(|&parent| parent != 0);
+    let relatives: Vec<u32> = std::iter::successors(parent(&mmap.pid), parent).take(ANCESTORS).collect();
+    let path = Path::new(OsStr::from_bytes(mmap.path));
+    // Through the thread, since the first one may have exited.
+    open_in_process(mmap.tid, &relatives, mmap.start..mmap.start + mmap.length, path, mmap.file).ok()
+}
+
+/// A file without a build-id that was written over in place must not pass for the one before it.
+fn next_generation(id: FileId) -> FileId {
+    match id {
+        FileId::Inode { major, minor, inode, generation } => {
+            FileId::Inode { major, minor, inode, generation: generation + 1 }
+        }
+        other => other,
+    }
+}

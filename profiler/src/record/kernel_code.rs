@@ -1,0 +1,137 @@
+//! Describes the kernel's code to the recording as samples reach it: the kernel sends no records
+//! about itself, its modules, or the BPF programs that were loaded earlier.
+
+use std::cell::OnceCell;
+
+use crate::capture::kernel::{self, Module};
+use crate::machine::{Image, ImageKind, KERNEL_NAME, Machine};
+use crate::perfdata::extension::NamedRange;
+use crate::perfdata::record::{FileId, Mmap, Record};
+use crate::symbols::{Kallsyms, Unnamed};
+
+const ANCHOR: &str = "_text";
+
+#[derive(Default)]
+pub struct KernelCode {
+    core: OnceCell<Result<Kallsyms, Unnamed>>,
+    /// With modules and BPF programs. Slow to read, so only for a sample outside the kernel itself.
+    loaded: Option<Kallsyms>,
+    /// As of the last look at them.
+    modules: Vec<Module>,
+    /// Whether `loaded` was read since the last tick, so that reading it again would be futile.
+    is_fresh: bool,
+}
+
+impl KernelCode {
+    fn core(&self) -> Result<&Kallsyms, Unnamed> {
+        self.core.get_or_init(Kallsyms::of_running_core).as_ref().map_err(|&cause| cause)
+    }
+
+    /// Why kernel frames have no names, if there are any.
+    pub fn problem(&self) -> Option<Unnamed> {
+        self.core.get()?.as_ref().err().copied()
+    }
+
+    /// Gives the record that maps `address`, which no record has mapped yet, if it can be found.
+    pub fn describe(&mut self, address: u64, machine: &Machine, take: impl FnOnce(Record)) {
+        if machine.images.kernel().is_none() {
+            return take(Record::Mmap(self.kernel_mapping(format!("{KERNEL_NAME}{ANCHOR}").as_bytes())));
+        }
+        if !self.is_fresh && self.loaded.as_ref().is_none_or(|loaded| loaded.find(address).is_none()) {
+            self.modules = kernel::modules();
+            self.loaded = Kallsyms::of_running_kernel().ok();
+            self.is_fresh = true;
+        }
+        let Some((loaded, symbol)) =
+            self.loaded.as_ref().and_then(|loaded| Some((loaded, loaded.find(address)?)))
+        else {
+            return;
+        };
+        if symbol.is_generated() {
+            let NamedRange { start, size, name } = &symbol.range;
+            return take(Record::Ksymbol { start: *start, length: *size as u32, name, removed: false });
+        }
+        let Some(module) = self.modules.iter().find(|module| Some(module.name.as_bytes()) == symbol.owner)
+        else {
+            return;
+        };
+        // Its start-up code lies elsewhere, and is freed.
+        let own = loaded
+            .all()
+            .filter(|other| other.owner == symbol.owner && module.addresses.contains(&other.range.start));
+        let (start, end) = (
+            module.addresses.start,
+            own.map(|other| other.range.start + other.range.size).max().unwrap_or(0),
+        );
+        if (start..end).contains(&address) {
+            let file = kernel::module_build_id(&module.name).map_or(FileId::Unknown, FileId::Build);
+            take(Record::Mmap(Mmap {
+                file,
+                ..Mmap::in_kernel(format!("[{}]", module.name).as_bytes(), start, end - start)
+            }));
+        }
+    }
+
+    fn kernel_mapping<'a>(&self, path: &'a [u8]) -> Mmap<'a> {
+        let extent = self.core().ok().and_then(|core| {
+            let last = core.all().next_back()?.range;
+            Some((core.address_of(ANCHOR)?, last.start + last.size))
+        });
+        let (start, end) = extent.unwrap_or_default();
+        let file = kernel::build_id().map_or(FileId::Unknown, FileId::Build);
+        Mmap { file_offset: start, file, ..Mmap::in_kernel(path, start, end - start) }
+    }
+
+    /// Gives the records that unmap the modules that are gone, since others may take their place.
+    pub fn forget_removed_modules(&mut self, machine: &Machine) -> Vec<Record<'static>> {
+        if self.modules.is_empty() {
+            return Vec::new();
+        }
+        let now = kernel::modules();
+        if now == self.modules {
+            return Vec::new();
+        }
+        let is_gone = |image: &Image| match &image.kind {
+            ImageKind::Module { name } => {
+                !now.iter().any(|module| module.name == *name && module.addresses.start == image.start)
+            }
+            _ => false,
+        };
+        let gone = machine.kernel.mappings().iter().filter(|mapping| is_gone(&machine.images[mapping.image]));
+        let records = gone.map(|mapping| Record::Ksymbol {
+            start: mapping.start,
+            length: (mapping.end - mapping.start) as u32,
+            name: b"",
+            removed: true,
+        });
+        let records = records.collect();
+        (self.loaded, self.modules, self.is_fresh) = (None, now, false);
+        records
+    }
+
+    /// Lets the next unknown address cause a new reading of kallsyms.
+    pub fn tick(&mut self) {
+        self.is_fresh = false;
+    }
+
+    /// For when the kernel says that generated code has come or gone.
+    pub fn outdate(&mut self) {
+        self.loaded = None;
+    }
+
+    /// The function at an offset of the kernel or a module.
+    pub fn function(&mut self, image: &Image, offset: u64) -> Option<NamedRange<'_>> {
+        let ImageKind::Module { name } = &image.kind else {
+            return Some(self.core().ok()?.find(offset)?.range);
+        };
+        if self.loaded.is_none() {
+            self.loaded = Kallsyms::of_running_kernel().ok();
+        }
+        let symbol = self
+            .loaded
+            .as_ref()?
+            .find(image.start + offset)
+            .filter(|symbol| symbol.owner == Some(name.as_bytes()))?;
+        Some(NamedRange { start: symbol.range.start.checked_sub(image.start)?, ..symbol.range })
+    }
+}

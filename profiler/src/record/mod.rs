@@ -1,0 +1,131 @@
+//! Makes a recording: one thread drains the rings, and another turns their records into the file.
+
+mod account;
+mod files;
+mod kernel_code;
+mod names;
+mod output;
+mod recorder;
+mod uploads;
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use anyhow::{Context, Result};
+
+pub use self::account::Account;
+pub use self::output::Output;
+use self::recorder::Recorder;
+use crate::binary::build_id_cache::BuildIdCache;
+use crate::capture::command::Child;
+use crate::capture::{Drained, Ending, EventRequest, Limits, Live, Session, SessionOptions, Target, kernel};
+use crate::perfdata::features::Features;
+use crate::perfdata::order::Batch;
+use crate::text::printable;
+
+/// With this much waiting for the recorder, the rings are left to fill, and count what they lose.
+const MAX_QUEUED_BYTES: usize = 512 << 20;
+
+pub struct Settings {
+    pub events: EventRequest,
+    pub target: Target,
+    pub command: Vec<OsString>,
+    pub limits: Limits,
+    pub ring_bytes: Option<usize>,
+    pub use_bpf: bool,
+    pub zstd_level: Option<i32>,
+    /// Where to keep the sampled files.
+    pub cache: Option<BuildIdCache>,
+    /// Whether the command's output must stay out of ours.
+    pub stdout_is_ours: bool,
+}
+
+/// Records, gives the account to `report` while the command may still run, and returns our exit status.
+pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Account)) -> Result<u8> {
+    let Settings { events, target, command, limits, ring_bytes, use_bpf, zstd_level, cache, stdout_is_ours } =
+        settings;
+    let mut notes = Vec::new();
+    let specs = events.resolve(&mut notes)?;
+    let mut child = (!command.is_empty()).then(|| Child::fork(&command, stdout_is_ours)).transpose()?;
+    let command_pid = child.as_ref().map(Child::pid);
+    let options =
+        SessionOptions { specs, target, command_pid, delayed: limits.delay.is_some(), ring_bytes, use_bpf };
+    let mut session = Session::open(options, &mut notes)?;
+    notes.dedup();
+    notes.iter().for_each(|note| log::warn!("{note}"));
+
+    let features = Features {
+        version: Some(concat!("prof ", env!("CARGO_PKG_VERSION")).to_owned()),
+        command_line: std::env::args_os().map(|word| printable(word.as_bytes()).into_owned()).collect(),
+        zstd_level,
+        ..kernel::describe()
+    };
+    let mut live = Live::new()?;
+    let cannot_write = format!("cannot write to {output}");
+    let writer =
+        Recorder::create_writer(&session.specs, output.file()?, features).context(cannot_write.clone())?;
+    let (specs, layout, tables) = (session.specs.clone(), session.layout(), session.tables.take());
+    live.start(&session, limits)?;
+    child.as_mut().map(Child::release).transpose()?;
+    // Only now is there a recording for which an older one must make way.
+    output.publish()?;
+
+    let queued_bytes = AtomicUsize::new(0);
+    let ((batches, to_record), (used, spares)) = (channel(), channel());
+    let (ending, (account, written)) = std::thread::scope(|scope| {
+        let worker = scope.spawn(|| {
+            consume(Recorder::new(specs, layout, tables, writer, cache), to_record, used, &queued_bytes)
+        });
+        let ending = live.run(
+            &mut session,
+            child.as_ref(),
+            limits,
+            &mut Queue { batches, spares, queued_bytes: &queued_bytes },
+        );
+        drop(session);
+        (ending, worker.join().expect("the recorder does not panic"))
+    });
+    report(&account);
+    // A command outlives a recording that failed.
+    let status =
+        child.map(|child| live.reap(child, *ending.as_ref().unwrap_or(&Ending::Refused))).transpose()?;
+    written.context(format!("{cannot_write}, which holds the recording up to that point"))?;
+    ending.map(|_| status.unwrap_or(0))
+}
+
+struct Queue<'a> {
+    batches: Sender<(Batch, bool)>,
+    spares: Receiver<Batch>,
+    queued_bytes: &'a AtomicUsize,
+}
+
+impl Drained for Queue<'_> {
+    fn spare(&mut self) -> Option<Batch> {
+        (self.queued_bytes.load(Ordering::Relaxed) < MAX_QUEUED_BYTES)
+            .then(|| self.spares.try_iter().last().unwrap_or_default())
+    }
+
+    fn take(&mut self, batch: Batch, is_tick: bool) -> bool {
+        self.queued_bytes.fetch_add(batch.byte_count(), Ordering::Relaxed);
+        self.batches.send((batch, is_tick)).is_ok()
+    }
+}
+
+fn consume(
+    mut recorder: Recorder,
+    batches: Receiver<(Batch, bool)>,
+    used: Sender<Batch>,
+    queued_bytes: &AtomicUsize,
+) -> (Account, std::io::Result<()>) {
+    let written = batches.into_iter().try_for_each(|(batch, is_tick)| {
+        recorder.add(&batch, is_tick)?;
+        queued_bytes.fetch_sub(batch.byte_count(), Ordering::Relaxed);
+        // The other end goes away first.
+        let _ = used.send(batch);
+        Ok(())
+    });
+    let (account, finished) = recorder.finish();
+    (account, written.and(finished))
+}

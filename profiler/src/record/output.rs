@@ -1,0 +1,77 @@
+//! The file that a recording goes to. An earlier one stays as it is until recording has begun.
+
+use std::fmt;
+use std::fs::File;
+use std::io::Seek;
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::MemfdFlags;
+use tempfile::TempPath;
+
+use crate::text::printable_path;
+
+pub struct Output {
+    file: File,
+    path: Option<PathBuf>,
+    /// The name that the file has until it is published.
+    draft: Option<TempPath>,
+}
+
+impl Output {
+    pub fn create(path: &Path) -> Result<Self> {
+        let create = || {
+            ensure!(path != Path::new("-"), "prof does not record to a pipe: name a file");
+            match path.metadata().map(|about| about.file_type()) {
+                Ok(kind) if kind.is_char_device() => Ok((File::options().write(true).open(path)?, None)),
+                Ok(kind) if !kind.is_file() => anyhow::bail!("it is not a regular file"),
+                _ => {
+                    // Private from the start: a recording holds kernel addresses, and others' file names.
+                    let folder =
+                        path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+                    let draft = tempfile::Builder::new().prefix(".prof").tempfile_in(folder);
+                    let (file, name) =
+                        draft.map_err(|error| std::io::Error::from(error.kind()))?.into_parts();
+                    Ok((file, Some(name)))
+                }
+            }
+        };
+        let (file, draft) = create().with_context(|| format!("cannot write to {}", printable_path(path)))?;
+        Ok(Self { file, path: Some(path.to_owned()), draft })
+    }
+
+    /// For a recording that is only made to be shown.
+    pub fn in_memory() -> Result<Self> {
+        Ok(Self {
+            file: rustix::fs::memfd_create("recording", MemfdFlags::CLOEXEC)?.into(),
+            path: None,
+            draft: None,
+        })
+    }
+
+    pub(super) fn file(&self) -> Result<File> {
+        Ok(self.file.try_clone()?)
+    }
+
+    pub(super) fn publish(&mut self) -> Result<()> {
+        let (Some(draft), Some(path)) = (self.draft.take(), &self.path) else { return Ok(()) };
+        if path.symlink_metadata().is_ok_and(|about| about.len() > 0) {
+            let old = path.with_added_extension("old");
+            std::fs::rename(path, &old)
+                .with_context(|| format!("cannot keep the last recording as {}", printable_path(&old)))?;
+        }
+        draft.persist(path).with_context(|| format!("cannot write to {}", printable_path(path)))
+    }
+
+    pub fn into_file(mut self) -> Result<File> {
+        self.file.rewind()?;
+        Ok(self.file)
+    }
+}
+
+impl fmt::Display for Output {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.path.as_deref().map_or("memory".into(), printable_path))
+    }
+}

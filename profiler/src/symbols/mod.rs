@@ -1,0 +1,19 @@
+//! From an address to its frames: functions, inlined calls and source lines.
+
+mod bpf_lines;
+mod demangle;
+mod dwarf;
+mod elf_symbols;
+mod functions;
+mod kallsyms;
+mod kernel;
+mod names;
+mod resolver;
+mod symbolizer;
+mod table;
+
+pub use self::functions::Functions;
+pub use self::kallsyms::{Kallsyms, KernelSymbol};
+pub use self::kernel::{KernelFiles, RecordedKernel};
+pub use self::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, SiteId, Unnamed};
+pub use self::symbolizer::{Detail, Symbolizer};

@@ -1,0 +1,155 @@
+//! Symbolizes each distinct site once, an image a thread, and numbers the functions that it finds.
+
+use std::borrow::Cow;
+
+use hashbrown::HashMap;
+use rayon::prelude::*;
+
+use super::demangle::demangle;
+use super::kernel::RecordedKernel;
+use super::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, Unnamed};
+use super::resolver::{Context, Embedded, RawFrame, Resolver};
+use crate::binary::Locator;
+use crate::machine::{ImageId, Images};
+use crate::perfdata::extension::NamedRange;
+use crate::perfdata::record::FileId;
+use crate::progress;
+use crate::text::printable;
+
+/// What is wanted beyond the names of functions. Either one costs reading the DWARF.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Detail {
+    pub inlined: bool,
+    pub lines: bool,
+}
+
+pub struct Symbolizer {
+    pub names: Names,
+    pub kernel: RecordedKernel,
+    locator: Locator,
+    detail: Detail,
+    embedded: HashMap<(Box<[u8]>, FileId), Embedded>,
+    /// By image.
+    resolvers: Vec<Resolver>,
+    numbers: Numbers,
+}
+
+/// The numbers that functions have been given.
+#[derive(Default)]
+struct Numbers {
+    by_start: HashMap<(Option<ImageId>, Naming, u64), FunctionId>,
+    inlined: HashMap<Option<ImageId>, HashMap<Vec<u8>, FunctionId>>,
+}
+
+impl Symbolizer {
+    pub fn new(locator: Locator, kernel: RecordedKernel, detail: Detail) -> Self {
+        Self {
+            names: Names::default(),
+            kernel,
+            locator,
+            detail,
+            embedded: HashMap::new(),
+            resolvers: Vec::new(),
+            numbers: Numbers::default(),
+        }
+    }
+
+    pub fn locator(&self) -> &Locator {
+        &self.locator
+    }
+
+    /// Takes in names that the recording holds.
+    pub fn embed(&mut self, path: &[u8], file: FileId, functions: Vec<NamedRange>) {
+        let names = self.embedded.entry((path.into(), file)).or_default();
+        names.extend(functions.into_iter().map(|function| (function.start, function.into_owned())));
+    }
+
+    /// Gives frames to those of `sites` that have none yet.
+    pub fn resolve(&mut self, images: &Images, sites: &indexmap::set::Slice<Site>) {
+        let first = self.names.sites.len();
+        let mut by_image: Vec<Vec<usize>> = images.iter().map(|_| Vec::new()).collect();
+        self.resolvers.resize_with(by_image.len(), Resolver::default);
+        self.names.sites.resize(sites.len(), (0, 0));
+        let mut unnamed = Vec::new();
+        for (index, site) in sites.iter().enumerate().skip(first) {
+            site.image.map_or(&mut unnamed, |image| &mut by_image[image.0 as usize]).push(index);
+        }
+
+        let bar =
+            progress::items("reading symbols", by_image.iter().filter(|indexes| !indexes.is_empty()).count());
+        let Self { names, kernel, locator, detail, embedded, resolvers, numbers } = self;
+        let work: Vec<_> = resolvers
+            .iter_mut()
+            .zip(images.iter())
+            .zip(&mut by_image)
+            .filter(|(_, indexes)| !indexes.is_empty())
+            .collect();
+        let resolved = work.into_par_iter().with_max_len(1).map(|((resolver, (_, image)), indexes)| {
+            indexes.sort_unstable_by_key(|&index| sites[index].offset);
+            let embedded = embedded.get(&(image.path.clone(), image.file));
+            let context = Context { image, embedded, images, locator, kernel, detail: *detail };
+            let frames = resolver.resolve(context, indexes.iter().map(|&index| sites[index]));
+            bar.inc(1);
+            (&*indexes, frames)
+        });
+        let resolved: Vec<_> = resolved.collect();
+
+        let unmapped = |index: usize| {
+            let naming = Naming::Address(Unnamed::Unmapped);
+            (index, vec![RawFrame { naming, symbol: Cow::default(), start: sites[index].offset, line: None }])
+        };
+        let mapped = resolved.into_iter().flat_map(|(indexes, frames)| indexes.iter().copied().zip(frames));
+        let (known_functions, mut symbols) = (names.functions.len(), Vec::new());
+        for (index, frames) in mapped.chain(unnamed.into_iter().map(unmapped)) {
+            let start = names.frames.len() as u32;
+            frames.into_iter().for_each(|frame| numbers.add_frame(names, sites[index], frame, &mut symbols));
+            names.sites[index] = (start, names.frames.len() as u32);
+        }
+        names.functions[known_functions..].par_iter_mut().zip(symbols).for_each(|(function, symbol)| {
+            function.name = match (function.naming, function.image) {
+                (Naming::Bounds, Some(image)) => {
+                    format!("{}{}", images[image].short_name(), printable(&symbol)).into()
+                }
+                (Naming::Address(_), _) => format!("{:#018x}", function.start).into(),
+                _ => demangle(&symbol),
+            };
+        });
+    }
+}
+
+impl Numbers {
+    /// A new function has no name yet: its symbol goes to `symbols`.
+    fn add_frame<'a>(
+        &mut self,
+        names: &mut Names,
+        site: Site,
+        frame: RawFrame<'a>,
+        symbols: &mut Vec<Cow<'a, [u8]>>,
+    ) {
+        let RawFrame { naming, symbol, start, line } = frame;
+        let next = FunctionId(names.functions.len() as u32);
+        let function = *match naming {
+            Naming::Inlined => {
+                self.inlined.entry(site.image).or_default().entry_ref(&*symbol).or_insert(next)
+            }
+            _ => self.by_start.entry((site.image, naming, start)).or_insert(next),
+        };
+        if function == next {
+            names.functions.push(Function {
+                name: Box::default(),
+                naming,
+                image: site.image,
+                in_kernel: site.in_kernel,
+                start,
+            });
+            symbols.push(symbol);
+        }
+        let line = line.map(|(file, number)| {
+            let file = printable(&file);
+            let file =
+                names.files.get_index_of(&*file).unwrap_or_else(|| names.files.insert_full(file.into()).0);
+            Line { file: file as u32, number }
+        });
+        names.frames.push(Frame { function, line });
+    }
+}

@@ -1,0 +1,96 @@
+//! Turns other people's bytes, and our own numbers, into text for a terminal.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// The bytes as one line of text that cannot steer a terminal. What is not such text is escaped.
+pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
+    if let Ok(text) = str::from_utf8(bytes)
+        && !text.contains(is_unsafe)
+    {
+        return Cow::Borrowed(text);
+    }
+    let mut text = String::with_capacity(bytes.len());
+    let escape = |text: &mut String, bytes: &[u8]| {
+        bytes.iter().for_each(|byte| write!(text, "\\x{byte:02x}").expect("a String takes any text"));
+    };
+    for chunk in bytes.utf8_chunks() {
+        for character in chunk.valid().chars() {
+            if is_unsafe(character) {
+                escape(&mut text, character.encode_utf8(&mut [0; 4]).as_bytes());
+            } else {
+                text.push(character);
+            }
+        }
+        escape(&mut text, chunk.invalid());
+    }
+    Cow::Owned(text)
+}
+
+pub fn printable_path(path: &Path) -> Cow<'_, str> {
+    printable(path.as_os_str().as_bytes())
+}
+
+/// Controls, line separators, the marks that reorder text, and what XML forbids.
+fn is_unsafe(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
+/// The bytes before the first NUL.
+pub fn until_nul(bytes: &[u8]) -> &[u8] {
+    &bytes[..memchr::memchr(0, bytes).unwrap_or(bytes.len())]
+}
+
+/// What follows the last slash.
+pub fn base_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+/// `1 sample`, `2 samples`.
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A share to one decimal, which reads 0% or 100% only when it is.
+pub fn share(part: u64, whole: u64) -> String {
+    let percent = 100.0 * part as f64 / whole.max(1) as f64;
+    match part {
+        0 => "0%".to_owned(),
+        _ if part >= whole => "100%".to_owned(),
+        _ if percent < 0.1 => "<0.1%".to_owned(),
+        _ => format!("{:.1}%", percent.min(99.9)),
+    }
+}
+
+/// The candidate that `typed` may be a misspelling of.
+pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::damerau_levenshtein(typed, candidate), candidate))
+        .filter(|&(distance, _)| distance <= typed.len() / 3 + 1)
+        .min()
+        .map(|(_, candidate)| candidate)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_stays_and_the_rest_is_escaped() {
+        assert_eq!(printable("a;b é 日本".as_bytes()), "a;b é 日本");
+        assert_eq!(printable(b"\x1b[2J\n\xc3"), r"\x1b[2J\x0a\xc3");
+        assert_eq!(printable("a\u{9b}\u{202e}".as_bytes()), r"a\xc2\x9b\xe2\x80\xae");
+    }
+
+    #[test]
+    fn shares_never_round_to_all_or_nothing() {
+        assert_eq!(
+            [0, 1, 50_000, 99_999, 100_000].map(|n| share(n, 100_000)),
+            ["0%", "<0.1%", "50.0%", "99.9%", "100%"]
+        );
+    }
+}

@@ -1,0 +1,96 @@
+//! `report --header` and `report --stats`, in perf's layout.
+
+use std::io::{self, Write};
+
+use crate::perfdata::attr::{Attr, flag};
+use crate::perfdata::events::Event;
+use crate::perfdata::reader::Metadata;
+use crate::perfdata::record::kind;
+use crate::replay::{Item, Replay};
+
+const SAMPLE_FIELDS: &str = "IP TID TIME ADDR READ CALLCHAIN ID CPU PERIOD STREAM_ID RAW BRANCH_STACK REGS_USER STACK_USER \
+    WEIGHT DATA_SRC IDENTIFIER TRANSACTION REGS_INTR PHYS_ADDR AUX CGROUP DATA_PAGE_SIZE CODE_PAGE_SIZE WEIGHT_STRUCT";
+
+pub fn write_header(metadata: &Metadata, out: &mut dyn Write) -> io::Result<()> {
+    let features = &metadata.features;
+    let captured = metadata.modified.and_then(|time| jiff::Zoned::try_from(time).ok());
+    let seconds = |time: u64| format!("{}.{:06}", time / 1_000_000_000, time % 1_000_000_000 / 1000);
+    let times = features.sample_times;
+    let before_events = [
+        ("captured on   ", captured.map(|time| time.strftime("%a %b %e %H:%M:%S %Y").to_string())),
+        ("data offset   ", Some(metadata.data_offset.to_string())),
+        ("data size     ", Some(metadata.data_size.to_string())),
+        ("hostname", features.hostname.clone()),
+        ("os release", features.os_release.clone()),
+        ("perf version", features.version.clone()),
+        ("arch", features.arch.clone()),
+        ("nrcpus online", features.cpus.map(|[_, online]| online.to_string())),
+        ("nrcpus avail", features.cpus.map(|[available, _]| available.to_string())),
+        ("cpudesc", features.cpu_description.clone()),
+        ("total memory", features.memory_kib.map(|kib| format!("{kib} kB"))),
+        ("cmdline", Some(features.command_line.join(" ")).filter(|line| !line.is_empty())),
+    ];
+    let after_events = [
+        ("time of first sample", times.map(|[first, _]| seconds(first))),
+        ("time of last sample", times.map(|[_, last]| seconds(last))),
+        (
+            "sample duration",
+            times.map(|[first, last]| format!("{:10.3} ms", last.saturating_sub(first) as f64 / 1e6)),
+        ),
+        ("compressed", features.zstd_level.map(|level| format!("Zstd, level = {level}"))),
+    ];
+    let events = metadata.events.iter().map(|event| ("event", Some(describe(event))));
+    writeln!(out, "# ========")?;
+    for (name, value) in before_events.into_iter().chain(events).chain(after_events) {
+        value.map_or(Ok(()), |value| writeln!(out, "# {name} : {value}"))?;
+    }
+    writeln!(out, "# ========\n#")
+}
+
+fn describe(Event { attr, name, .. }: &Event) -> String {
+    let Attr { kind, size, config, sample_period, .. } = attr;
+    let fields: Vec<_> = SAMPLE_FIELDS
+        .split(' ')
+        .zip(0..)
+        .filter(|(_, bit)| attr.samples(1 << bit))
+        .map(|(name, _)| name)
+        .collect();
+    let flags = [
+        ("inherit", flag::INHERIT),
+        ("exclude_user", flag::EXCLUDE_USER),
+        ("exclude_kernel", flag::EXCLUDE_KERNEL),
+        ("freq", flag::FREQ),
+    ];
+    let flags: String =
+        flags.iter().filter(|(_, flag)| attr.has(*flag)).map(|(name, _)| format!(", {name} = 1")).collect();
+    format!(
+        "name = {name}, type = {kind}, size = {size}, config = {config:#x}, {{ sample_period, sample_freq }} = {sample_period}, \
+         sample_type = {}{flags}, precise_ip = {}",
+        fields.join("|"),
+        attr.precise_ip(),
+    )
+}
+
+pub fn write_stats(mut replay: Replay, out: &mut dyn Write) -> io::Result<()> {
+    let mut samples: Vec<_> = replay.metadata.events.iter().map(|event| (event.name.clone(), 0u64)).collect();
+    while replay.advance(|item| {
+        if let Item::Sample(hit) = item {
+            samples[hit.origin.event].1 += 1
+        }
+    }) {}
+    let summary = replay.finish();
+    let total: u64 = summary.counts.values().sum();
+    writeln!(out, "\nAggregated stats:\n{:>16} events: {total:10}", "TOTAL")?;
+    for (&record, &count) in &summary.counts {
+        writeln!(
+            out,
+            "{:>16} events: {count:10}  ({:4.1}%)",
+            kind::name(record),
+            100.0 * count as f64 / total as f64
+        )?;
+    }
+    for (name, count) in samples.iter().filter(|(_, count)| *count > 0) {
+        writeln!(out, "{name} stats:\n{:>16} events: {count:10}", "SAMPLE")?;
+    }
+    Ok(())
+}

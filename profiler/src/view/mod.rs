@@ -1,0 +1,17 @@
+//! Shows a recording as text or as a picture.
+
+pub mod call_graph;
+pub mod flamegraph;
+pub mod header;
+pub mod report;
+pub mod script;
+pub mod script_fields;
+
+use crate::symbols::{Line, Names};
+use crate::text::base_name;
+
+/// `app.c:12`, or with the file's whole path.
+fn source_line(names: &Names, line: Line, full_path: bool) -> String {
+    let file = names.file(line);
+    format!("{}:{}", if full_path { file } else { base_name(file) }, line.number)
+}
