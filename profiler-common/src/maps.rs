@@ -35,8 +35,13 @@ pub struct KernelOffsets {
     pub event_sig_data: u32,
 }
 
-/// The element of the array that holds all unwind tables: one cache line of words.
+/// The element of the arrays that hold the unwind tables: one cache line of words.
 pub type TableLine = [u32; 16];
+/// Those arrays are chunks of 1 MiB, since the kernel allocates all of an array at once.
+pub const CHUNK_LINES: usize = 1 << 14;
+pub const CHUNK_WORDS: u32 = CHUNK_LINES as u32 * 16;
+/// The tables of clang, the largest usual program, take 12 of them.
+pub const MAX_CHUNKS: usize = 128;
 
 /// As many as keep a [`Process`] within the 4 KiB that BPF's allocator hands out.
 pub const MAX_MAPPINGS: usize = 160;
@@ -79,5 +84,7 @@ impl Mapping {
 #[repr(C)]
 pub struct Counters {
     pub lost_samples: u64,
-    pub unused: [u64; 7],
+    /// The time spent in the programs.
+    pub nanoseconds: u64,
+    pub unused: [u64; 6],
 }

@@ -4,6 +4,9 @@
 //! DWARF numbers. Besides the stack pointer, only `rbp` and `rbx` are followed through callers,
 //! because only they define the CFA across calls in real code (`rbx` in the dynamic linker).
 
+/// The return address and the registers that a function pushes lie within so many words of the CFA.
+pub const TOP_WORDS: usize = 8;
+
 pub mod register {
     pub const BX: u8 = 3;
     pub const FP: u8 = 6;
@@ -15,9 +18,9 @@ pub mod register {
 pub mod kind {
     /// Nothing is known about this code.
     pub const MISSING: u8 = 0;
-    /// CFA = `rsp` + offset.
+    /// CFA = `rsp` + offset, and the slots lie within [`super::TOP_WORDS`].
     pub const FROM_SP: u8 = 1;
-    /// CFA = `rbp` + offset.
+    /// The same from `rbp`.
     pub const FROM_FP: u8 = 2;
     /// CFA = register + offset.
     pub const FROM_REGISTER: u8 = 3;
@@ -43,6 +46,10 @@ pub struct Slot(pub i8);
 impl Slot {
     pub const UNCHANGED: Self = Self(i8::MAX);
     pub const LOST: Self = Self(i8::MIN);
+
+    const fn is_near_top(self) -> bool {
+        matches!(self, Self::UNCHANGED | Self::LOST) || (self.0 < 0 && self.0 >= -(TOP_WORDS as i8))
+    }
 
     pub fn at_byte_offset(offset: i64) -> Self {
         match i8::try_from(offset / 8) {
@@ -87,13 +94,17 @@ impl Rule {
     }
 
     pub const fn with_slots(self, fp: Slot, bx: Slot) -> Self {
-        Self(self.0 & !0xffff_0000 | (fp.0 as u8 as u64) << 16 | (bx.0 as u8 as u64) << 24)
+        let rule = if fp.is_near_top() && bx.is_near_top() { self } else { self.not_plain() };
+        Self(rule.0 & !0xffff_0000 | (fp.0 as u8 as u64) << 16 | (bx.0 as u8 as u64) << 24)
     }
 
     /// Counts the slots from `rbp`, as a function that realigns its stack does.
     pub const fn with_slots_from_fp(self) -> Self {
-        let kind = if self.is_plain() { kind::FROM_REGISTER } else { self.kind() };
-        Self(self.0 & !0xff | kind as u64 | Self::SLOTS_FROM_FP)
+        Self(self.not_plain().0 | Self::SLOTS_FROM_FP)
+    }
+
+    const fn not_plain(self) -> Self {
+        if self.is_plain() { Self(self.0 & !0xff | kind::FROM_REGISTER as u64) } else { self }
     }
 
     #[inline(always)]

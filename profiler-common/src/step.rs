@@ -1,6 +1,6 @@
 //! The step from a frame to its caller. The kernel runs it on the live stack, user space on a copy.
 
-use crate::rule::{Rule, Slot, kind, register};
+use crate::rule::{Rule, Slot, TOP_WORDS, kind, register};
 
 /// How a stack ended. The numbers are stored in recordings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -118,16 +118,21 @@ impl Frame {
             return Err(if rule.kind() == kind::TRY_FP { End::NoRule } else { End::Root });
         }
         let slots = if rule.slots_count_from_fp() { self.fp } else { cfa };
-        self.returned(rule, cfa, return_address, slots, thread)
+        let saved = |words: i8| slots.wrapping_add_signed(i64::from(words) * 8);
+        self.returned(rule, cfa, return_address, |words, current| {
+            // Compilers leave the slot in the rule after its `pop`, and the kernel's stack copies
+            // begin at the stack pointer.
+            thread.read(saved(words)).or((saved(words) < self.sp).then_some(current))
+        })
+        .ok_or(End::Unreadable)
     }
 
-    /// [`Self::caller`] for a plain rule, without the branches for all other kinds. `None` means
-    /// that the full step must decide.
+    /// [`Self::caller`] for a plain rule, given the words below its CFA. `None` means that the full
+    /// step must decide.
     #[inline(always)]
-    pub fn plain_caller(&self, rule: Rule, thread: &impl Thread) -> Option<Self> {
-        let cfa = self.plain_cfa(rule);
-        let return_address = thread.read(cfa.wrapping_sub(8)).filter(|&address| address != 0)?;
-        self.returned(rule, cfa, return_address, cfa, thread).ok()
+    pub fn plain_caller(&self, rule: Rule, cfa: u64, top: &[u64; TOP_WORDS]) -> Option<Self> {
+        let return_address = Some(top[TOP_WORDS - 1]).filter(|&address| address != 0)?;
+        self.returned(rule, cfa, return_address, |words, _| Some(top[words as usize % TOP_WORDS]))
     }
 
     #[inline(always)]
@@ -137,32 +142,20 @@ impl Frame {
     }
 
     #[inline(always)]
-    fn returned(&self, rule: Rule, cfa: u64, to: u64, slots: u64, thread: &impl Thread) -> Result<Self, End> {
-        Ok(Self {
-            pc: to.wrapping_sub(1),
-            sp: cfa,
-            fp: self.restore(self.fp, rule.fp_slot(), slots, thread)?,
-            bx: self.restore(self.bx, rule.bx_slot(), slots, thread)?,
-            others: Self::IN_CALLER,
-        })
-    }
-
-    #[inline(always)]
-    fn restore(&self, current: u64, slot: Slot, base: u64, thread: &impl Thread) -> Result<u64, End> {
-        match slot {
-            Slot::UNCHANGED => Ok(current),
-            Slot::LOST => Ok(0),
-            Slot(words) => {
-                let address = base.wrapping_add_signed(i64::from(words) * 8);
-                match thread.read(address) {
-                    Some(saved) => Ok(saved),
-                    // Compilers leave the slot in the rule after its `pop`, and the kernel's stack
-                    // copies begin at the stack pointer.
-                    None if address < self.sp => Ok(current),
-                    None => Err(End::Unreadable),
-                }
-            }
-        }
+    fn returned(
+        &self,
+        rule: Rule,
+        cfa: u64,
+        to: u64,
+        read_slot: impl Fn(i8, u64) -> Option<u64>,
+    ) -> Option<Self> {
+        let restore = |current, slot| match slot {
+            Slot::UNCHANGED => Some(current),
+            Slot::LOST => Some(0),
+            Slot(words) => read_slot(words, current),
+        };
+        let (fp, bx) = (restore(self.fp, rule.fp_slot())?, restore(self.bx, rule.bx_slot())?);
+        Some(Self { pc: to.wrapping_sub(1), sp: cfa, fp, bx, others: Self::IN_CALLER })
     }
 
     #[inline(always)]

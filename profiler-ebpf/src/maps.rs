@@ -5,7 +5,7 @@ use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use profiler_common::PAGE_SIZE;
-use profiler_common::maps::{Counters, Process, Settings, TableLine};
+use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CHUNKS, Process, Settings, TableLine};
 
 use crate::walk::Scratch;
 
@@ -23,23 +23,25 @@ macro_rules! setting {
 }
 pub(crate) use setting;
 
+const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
+
 pub type Ring = RingBuf<(), PAGE_SIZE>;
 
 /// A ring for each CPU: in an NMI, a shared ring only tries its lock, and drops the sample.
 #[btf_map]
 pub static RINGS: ArrayOfMaps<Ring, 1> = ArrayOfMaps::new();
 
-/// By CPU. Not a per-CPU array, whose values may not be this large.
+/// By CPU. Not a per-CPU array, whose values may not be this large. The flag aligns it.
 #[btf_map]
-pub static SCRATCH: Array<Scratch, 1> = Array::new();
+pub static SCRATCH: Array<Scratch, 1, MMAPABLE> = Array::new();
 
 /// By CPU.
 #[btf_map]
-pub static COUNTERS: Array<Counters, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+pub static COUNTERS: Array<Counters, 1, MMAPABLE> = Array::new();
 
-/// All unwind tables, end to end. User space writes them through a mapping.
+/// All unwind tables, end to end. User space adds chunks as it needs them, and writes through a mapping.
 #[btf_map]
-pub static TABLES: Array<TableLine, 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+pub static TABLES: ArrayOfMaps<Array<TableLine, CHUNK_LINES, MMAPABLE>, MAX_CHUNKS> = ArrayOfMaps::new();
 
 /// By pid, as the recorder sees it.
 #[btf_map]

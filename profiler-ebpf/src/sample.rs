@@ -26,35 +26,36 @@ pub fn sample(context: PerfEventContext) -> u32 {
     if !task::is_target() {
         return 0;
     }
-    // SAFETY: the helper has no preconditions.
-    let cpu = unsafe { bpf_get_smp_processor_id() };
-    if take_sample(&context, cpu).is_none()
-        && let Some(counters) = COUNTERS.get_ptr_mut(cpu)
-    {
+    // SAFETY: the helpers have no preconditions.
+    let (cpu, time) = unsafe { (bpf_get_smp_processor_id(), bpf_ktime_get_ns()) };
+    let is_lost = take_sample(&context, cpu, time).is_none();
+    if let Some(counters) = COUNTERS.get_ptr_mut(cpu) {
         // SAFETY: only this CPU writes these counters.
-        unsafe { (*counters).lost_samples += 1 };
+        unsafe {
+            (*counters).lost_samples += u64::from(is_lost);
+            (*counters).nanoseconds += bpf_ktime_get_ns() - time;
+        }
     }
     0
 }
 
 #[inline(always)]
-fn take_sample(context: &PerfEventContext, cpu: u32) -> Option<()> {
+fn take_sample(context: &PerfEventContext, cpu: u32, time: u64) -> Option<()> {
     // SAFETY: this CPU's own element, and sampling programs do not nest.
     let scratch = unsafe { &mut *SCRATCH.get_ptr_mut(cpu)? };
     let ring = RINGS.get(cpu)?;
     let task = Task::current();
-    describe(scratch, context, task);
+    describe(scratch, context, task, time);
     add_kernel_stack(scratch, context);
     add_user_stack(scratch, context, ring, task);
     submit(scratch, ring)
 }
 
 #[inline(always)]
-fn describe(scratch: &mut Scratch, context: &PerfEventContext, task: Task) {
+fn describe(scratch: &mut Scratch, context: &PerfEventContext, task: Task, time: u64) {
     let sample = &mut scratch.sample;
     let (pid, tid) = task.ids();
-    // SAFETY: the helper has no preconditions.
-    sample.head = Head { time: unsafe { bpf_ktime_get_ns() }, kind: kind::UNWOUND, tid };
+    sample.head = Head { time, kind: kind::UNWOUND, tid };
     sample.pid = pid;
     // SAFETY: the kernel's context, read a field at a time as it requires.
     unsafe {

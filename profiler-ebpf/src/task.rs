@@ -19,7 +19,8 @@ const PT_REGS_CS: usize = 17;
 const USER32_CS: u16 = 0x23;
 
 /// The recorder's pid namespace: how deep it is nested, and its address.
-static mut NAMESPACE: (u64, u64) = (0, 0);
+static mut NAMESPACE_LEVEL: u64 = 0;
+static mut NAMESPACE: u64 = 0;
 
 /// Never attached: the recorder runs it once in its own context, before it enables any event.
 #[raw_tracepoint]
@@ -27,7 +28,7 @@ pub fn learn_pid_namespace(_: RawTracePointContext) -> u32 {
     let pid = Task::current().pid_struct();
     let level = u64::from(peek::<u32>(pid + u64::from(setting!(offsets.pid_level))));
     // SAFETY: no other program runs yet.
-    unsafe { NAMESPACE = (level, peek(upid(pid, level) + UPID_NAMESPACE)) };
+    unsafe { (NAMESPACE_LEVEL, NAMESPACE) = (level, peek(upid(pid, level) + UPID_NAMESPACE)) };
     0
 }
 
@@ -70,7 +71,7 @@ impl Task {
     #[inline(always)]
     pub fn ids(self) -> (u32, u32) {
         // SAFETY: only written before any event is enabled.
-        let (level, namespace) = unsafe { (&raw const NAMESPACE).read() };
+        let (level, namespace) = unsafe { (NAMESPACE_LEVEL, NAMESPACE) };
         if level == 0 {
             let both = bpf_get_current_pid_tgid();
             return ((both >> 32) as u32, both as u32);

@@ -13,6 +13,14 @@ pub fn opaque(mut value: u64) -> u64 {
     value
 }
 
+/// Makes LLVM load values again. The verifier knows nothing of what is in a map, so the paths that
+/// led here then look the same to it, and it follows only one of them further.
+#[inline(always)]
+pub fn forget_memory() {
+    // SAFETY: a jump to the next instruction.
+    unsafe { core::arch::asm!("goto +0", options(nostack, preserves_flags)) };
+}
+
 /// What the body of [`repeat`] returns.
 #[repr(u64)]
 pub enum Flow {

@@ -4,22 +4,23 @@
 //! read a page at a time into a window. Frames that both can serve take a tight loop with no calls.
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
-use profiler_common::maps::{MAX_MAPPINGS, Mapping, Process};
-use profiler_common::ring::{PT_REGS_WORDS, Sample};
-use profiler_common::rule::Rule;
+use profiler_common::maps::{CHUNK_WORDS, MAX_MAPPINGS, Mapping, Process};
+use profiler_common::ring::Sample;
+use profiler_common::rule::{Rule, TOP_WORDS};
 use profiler_common::step::{End, Frame, Thread, pt_regs_index};
 use profiler_common::table::{Words, find_rule};
 use profiler_common::{MAX_KERNEL_FRAMES, MAX_USER_FRAMES, PAGE_SIZE};
 
 use crate::maps::TABLES;
 use crate::task::peek;
-use crate::verifier::{Flow, opaque, repeat};
+use crate::verifier::{Flow, forget_memory, opaque, repeat};
 
-const CACHE_BITS: u32 = 14;
+/// The rule cache has this many sets, each a cache line of four entries.
+const SET_BITS: u32 = 10;
+const WAYS: usize = 4;
 /// How many frames the tight loop takes between two calls of [`walk_on`].
-const RUN: usize = 8;
-/// How far below the CFA a frame's saved registers usually lie.
-const SAVED_REGISTERS: u64 = 64;
+const RUN: u64 = 16;
+const TOP_BYTES: u64 = TOP_WORDS as u64 * 8;
 pub const MAX_WORDS: usize = MAX_KERNEL_FRAMES + MAX_USER_FRAMES;
 
 /// One CPU's working memory. Sampling programs never interrupt each other, so it needs no claim.
@@ -33,10 +34,14 @@ pub struct Scratch {
     registers: u64,
     /// The record under construction: this and `words`.
     pub sample: Sample,
-    pub words: [u64; MAX_WORDS + PT_REGS_WORDS],
+    pub words: [u64; MAX_WORDS + RUN as usize],
     window: Window,
-    cache: [CachedRule; 1 << CACHE_BITS],
+    cache: [CacheSet; 1 << SET_BITS],
 }
+
+/// The newest entry comes first.
+#[repr(C, align(64))]
+struct CacheSet([CachedRule; WAYS]);
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -46,78 +51,61 @@ struct CachedRule {
     rule: Rule,
 }
 
-#[repr(C)]
+#[repr(C, align(64))]
 struct Window {
-    start: u64,
-    /// One more than the last offset at which a word can be read.
-    reach: u64,
-    bytes: [u8; PAGE_SIZE + 2 * SAVED_REGISTERS as usize],
+    bytes: [u8; 2 * PAGE_SIZE + TOP_BYTES as usize],
+    /// The CFAs from `first` on, and less than `count` above it, have their top words here.
+    first: u64,
+    count: u64,
 }
 
 impl Window {
-    /// Moves the window over the top of the frame with this CFA, and its callers in that page.
+    /// Moves the window over the frame with this CFA, and its callers in the same page.
     #[inline(always)]
     fn cover(&mut self, cfa: u64) {
-        let start = cfa.wrapping_sub(SAVED_REGISTERS);
-        if self.read(start).is_some() && self.read(cfa.wrapping_sub(8)).is_some() {
-            return;
-        }
-        let length = opaque(cfa.wrapping_neg()) % PAGE_SIZE as u64 + SAVED_REGISTERS;
+        // Whole cache lines copy faster.
+        let first = cfa & !63;
+        let above = opaque(cfa.wrapping_neg()) % PAGE_SIZE as u64 + opaque(cfa) % 64;
+        let (length, start) = ((above + TOP_BYTES) as u32, first.wrapping_sub(TOP_BYTES));
         // SAFETY: `length` is less than the size of `bytes`, and the helper checks the source.
-        let failed =
-            unsafe { bpf_probe_read_user(self.bytes.as_mut_ptr().cast(), length as u32, start as _) };
-        self.start = start;
-        self.reach = if failed == 0 { length - 7 } else { 0 };
+        let failed = unsafe { bpf_probe_read_user(self.bytes.as_mut_ptr().cast(), length, start as _) };
+        self.first = first;
+        self.count = if failed == 0 { above + 1 } else { 0 };
     }
-}
 
-impl Thread for Window {
     #[inline(always)]
-    fn read(&self, address: u64) -> Option<u64> {
-        let offset = address.wrapping_sub(self.start);
-        if offset >= self.reach {
-            return None;
-        }
-        let offset = opaque(offset);
-        if offset > self.bytes.len() as u64 - 8 {
-            return None;
-        }
+    fn top(&self, cfa: u64) -> Option<&[u64; TOP_WORDS]> {
+        let offset = Some(cfa.wrapping_sub(self.first)).filter(|&offset| offset < self.count)?;
         // SAFETY: within `bytes`, and x86-64 reads words at any alignment.
-        Some(unsafe { self.bytes.as_ptr().add(offset as usize).cast::<u64>().read() })
-    }
-
-    #[inline(always)]
-    fn register(&self, _: u8) -> Option<u64> {
-        None
+        Some(unsafe { &*self.bytes.as_ptr().add(opaque(offset) as usize % (2 * PAGE_SIZE)).cast() })
     }
 }
 
-/// The window, and behind it the thread itself.
-struct Live<'a>(&'a Scratch);
+/// The thread itself, by the address of its `pt_regs`.
+struct Live(u64);
 
-impl Thread for Live<'_> {
+impl Thread for Live {
     #[inline(always)]
     fn read(&self, address: u64) -> Option<u64> {
-        self.0.window.read(address).or_else(|| {
-            // SAFETY: the helper checks the address.
-            unsafe { aya_ebpf::helpers::bpf_probe_read_user(address as *const u64) }.ok()
-        })
+        // SAFETY: the helper checks the address.
+        unsafe { aya_ebpf::helpers::bpf_probe_read_user(address as *const u64) }.ok()
     }
 
     #[inline(always)]
     fn register(&self, number: u8) -> Option<u64> {
-        Some(peek(self.0.registers + pt_regs_index(number) as u64 * 8))
+        Some(peek(self.0 + pt_regs_index(number) as u64 * 8))
     }
 }
 
-/// The table at this position in [`TABLES`].
+/// The table at this position among all tables' words.
 struct Table(u32);
 
 impl Words for Table {
     #[inline(always)]
     fn word(&self, position: u32) -> u32 {
         let position = self.0.wrapping_add(position);
-        TABLES.get(position / 16).map_or(0, |line| line[opaque(position.into()) as usize % 16])
+        let line = TABLES.get_value(position / CHUNK_WORDS, &(position % CHUNK_WORDS / 16));
+        line.map_or(0, |line| line[opaque(position.into()) as usize % 16])
     }
 }
 
@@ -133,7 +121,7 @@ impl Scratch {
         self.frame = frame;
         self.registers = registers as u64;
         self.limit = self.used + MAX_USER_FRAMES as u64;
-        self.window.reach = 0;
+        self.window.count = 0;
         self.sample.salt = process.salt;
         self.sample.end = End::TooDeep as u8;
         repeat(MAX_USER_FRAMES as u32, walk_on, &mut Walk { scratch: self, process });
@@ -148,16 +136,17 @@ impl Scratch {
     }
 
     #[inline(always)]
-    fn cache_entry(&mut self, key: u64) -> &mut CachedRule {
-        &mut self.cache[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as usize]
+    fn cached_rule(&self, key: u64) -> Rule {
+        let [a, b, c, d] = &self.cache[set_of(key)].0;
+        [a, b, c, d].into_iter().find(|entry| entry.key == key).map_or(Rule::NO_MAPPING, |entry| entry.rule)
     }
 
     #[inline(always)]
     fn rule(&mut self, process: &Process) -> Rule {
         let key = self.frame.pc ^ self.sample.salt;
-        let cached = *self.cache_entry(key);
-        if cached.key == key {
-            return cached.rule;
+        let cached = Rule(opaque(self.cached_rule(key).0));
+        if cached != Rule::NO_MAPPING {
+            return cached;
         }
         let rule = look_up(process, self.frame.pc);
         // SAFETY: a field of a map value. The kernel reuses a replaced value at once, so that what
@@ -167,10 +156,12 @@ impl Scratch {
         {
             return Rule::NO_MAPPING;
         }
-        *self.cache_entry(key) = CachedRule { key, rule };
+        let set = &mut self.cache[set_of(self.frame.pc ^ self.sample.salt)].0;
+        *set = [CachedRule { key, rule }, set[0], set[1], set[2]];
         rule
     }
 
+    /// Takes one step of any kind, and fills the cache and the window on the way.
     #[inline(always)]
     fn full_step(&mut self, process: &Process) -> Result<(), End> {
         let rule = Rule(opaque(self.rule(process).0));
@@ -178,40 +169,59 @@ impl Scratch {
             self.push(address);
         }
         if rule.is_plain() {
-            self.window.cover(self.frame.plain_cfa(rule));
+            let cfa = self.frame.plain_cfa(rule);
+            if self.window.top(cfa).is_none() {
+                self.window.cover(cfa);
+            }
+            if let Some(caller) = self.window.top(cfa).and_then(|top| self.frame.plain_caller(rule, cfa, top))
+            {
+                self.frame = caller;
+                return Ok(());
+            }
         }
-        self.frame = self.frame.caller(rule, &Live(self))?;
+        self.frame = self.frame.caller(rule, &Live(self.registers))?;
         Ok(())
     }
 
+    /// Takes the steps that need neither a table nor more of the stack. Says whether it could go on.
     #[inline(always)]
-    fn plain_step(&mut self) -> Option<()> {
-        let frame = self.frame;
-        let key = frame.pc ^ self.sample.salt;
-        let cached = *self.cache_entry(key);
-        if cached.key != key || !cached.rule.is_plain() || self.used >= self.limit {
-            return None;
+    fn plain_run(&mut self) -> bool {
+        let (mut frame, used, salt) = (self.frame, opaque(self.used), self.sample.salt);
+        if used >= MAX_WORDS as u64 {
+            return false;
         }
-        self.frame = frame.plain_caller(cached.rule, &self.window)?;
-        self.push(frame.pc);
-        Some(())
+        let mut steps = 0;
+        while steps < RUN {
+            let rule = Rule(opaque(self.cached_rule(frame.pc ^ salt).0));
+            let cfa = frame.plain_cfa(rule);
+            let top = self.window.top(cfa).filter(|_| rule.is_plain());
+            let Some(caller) = top.and_then(|top| frame.plain_caller(rule, cfa, top)) else { break };
+            self.words[(used + steps) as usize] = frame.pc;
+            frame = caller;
+            steps += 1;
+        }
+        (self.frame, self.used) = (frame, used + steps);
+        steps == RUN
     }
+}
+
+#[inline(always)]
+fn set_of(key: u64) -> usize {
+    ((key as u32).wrapping_mul(0x9e37_79b1) >> (32 - SET_BITS)) as usize
 }
 
 #[inline(never)]
 extern "C" fn walk_on(_: u32, walk: &mut Walk) -> Flow {
+    let can_go_on = walk.scratch.plain_run();
+    forget_memory();
     let scratch = &mut *walk.scratch;
-    for _ in 0..RUN {
-        if scratch.plain_step().is_none() {
-            if scratch.used >= scratch.limit {
-                return Flow::Break;
-            }
-            if let Err(end) = scratch.full_step(walk.process) {
-                scratch.sample.end = end as u8;
-                return Flow::Break;
-            }
-            break;
-        }
+    if scratch.used >= scratch.limit {
+        scratch.used = scratch.limit;
+        return Flow::Break;
+    }
+    if !can_go_on && let Err(end) = scratch.full_step(walk.process) {
+        scratch.sample.end = end as u8;
+        return Flow::Break;
     }
     Flow::Continue
 }

@@ -1,6 +1,10 @@
 //! The project's tasks: `cargo xtask --help`.
 
+mod bench;
+mod check;
+mod dist;
 mod ebpf;
+mod guest;
 mod packages;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +16,31 @@ use xshell::Shell;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Install what the tests need, and run them here and in the guests
+    Test,
+    /// Run the formatter's check and the linters
+    Lint,
+    /// Run the tests that need a machine of their own, in QEMU
+    Guest {
+        /// The versions of Linux
+        #[arg(short, long, value_parser = guest::KERNELS, default_values = guest::KERNELS)]
+        kernel: Vec<String>,
+        /// Run this shell command instead
+        #[arg(long, conflicts_with = "filters")]
+        run: Option<String>,
+        /// The number of CPUs for that command
+        #[arg(long, default_value_t = 2, requires = "run")]
+        cpus: u32,
+        /// Run the tests whose names hold one of these
+        filters: Vec<String>,
+    },
+    /// Measure prof beside perf
+    Bench {
+        /// Only these: pause, compilers, short, start, large-file, large-dwarf
+        sections: Vec<String>,
+    },
+    /// Build target/dist/prof, which is fully static
+    Dist,
     /// Rebuild the committed BPF object
     BuildEbpf {
         /// Fail if the result differs from the committed object, and change nothing
@@ -24,6 +53,14 @@ fn main() -> Result<()> {
     let sh = Shell::new()?;
     sh.change_dir(root());
     match Task::parse() {
+        Task::Test => check::test(&sh),
+        Task::Lint => check::lint(&sh),
+        Task::Guest { kernel, run: Some(command), cpus, .. } => {
+            check::in_guests(&sh, &kernel, cpus, &command, false)
+        }
+        Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
+        Task::Bench { sections } => bench::run(&sh, &sections),
+        Task::Dist => dist::build(&sh).map(|program| println!("{}", program.display())),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

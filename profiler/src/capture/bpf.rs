@@ -1,26 +1,24 @@
 //! Loads the BPF object, and reads what its programs write.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
-use anyhow::{Context, Result};
-use aya::maps::{ArrayOfMaps, Map, MapData, RingBuf};
+use anyhow::{Context, Result, bail};
+use aya::maps::{Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use aya_log::EbpfLogger;
-use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
-use memmap2::{MmapOptions, MmapRaw};
-use profiler_common::maps::{Counters, Settings, TableLine};
+use memmap2::MmapRaw;
+use profiler_common::maps::{Counters, Settings};
 
-use super::btf;
 use super::tables::KernelTables;
+use super::{btf, maps};
 
 static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
 
 pub struct BpfOptions<'a> {
     pub cpus: &'a [u32],
     pub ring_bytes: usize,
-    pub table_bytes: usize,
     pub uid: Option<u32>,
     pub several_events: bool,
 }
@@ -44,7 +42,7 @@ impl Sampler {
         let rings = options
             .cpus
             .iter()
-            .map(|&cpu| Ok((cpu, create_ring(options.ring_bytes)?)))
+            .map(|&cpu| Ok((cpu, maps::create_ring(options.ring_bytes)?)))
             .collect::<Result<Vec<_>>>()?;
         let settings = Settings {
             offsets: btf::kernel_offsets()?,
@@ -54,7 +52,7 @@ impl Sampler {
         };
         let slots = options.cpus.last().map_or(1, |last| last + 1);
         let is_verbose = log::log_enabled!(log::Level::Debug);
-        let mut object = EbpfLoader::new()
+        let mut object = loader()
             .verifier_log_level(if is_verbose {
                 VerifierLogLevel::default()
             } else {
@@ -65,34 +63,30 @@ impl Sampler {
             .map_max_entries("RINGS", slots)
             .map_max_entries("SCRATCH", slots)
             .map_max_entries("COUNTERS", slots)
-            .map_max_entries("TABLES", (options.table_bytes / size_of::<TableLine>()) as u32)
             .load(OBJECT)?;
 
-        let Map::ArrayOfMaps(ring_slots) = take_map(&mut object, "RINGS")? else {
-            anyhow::bail!("RINGS holds no maps")
-        };
+        let ring_slots = take_data(&mut object, "RINGS")?;
+        let mut tables = KernelTables::new(
+            take_data(&mut object, "TABLES")?,
+            take_map(&mut object, "PROCESSES")?.try_into()?,
+        );
+        // The updates wait rather than work, so the verifier runs meanwhile.
         std::thread::scope(|scope| {
-            // Each update waits for an RCU grace period, which those that wait together share.
-            let insert = |cpu: u32, ring: &MapData| -> Result<()> {
-                let slots = MapData::from_fd(ring_slots.fd().as_fd().try_clone_to_owned()?)?;
-                Ok(ArrayOfMaps::<_, MapData>::try_from(Map::ArrayOfMaps(slots))?.set(cpu, ring, 0)?)
-            };
-            let inserts: Vec<_> =
-                rings.iter().map(|(cpu, ring)| scope.spawn(move || insert(*cpu, ring))).collect();
+            let updates =
+                [scope.spawn(|| maps::insert_all(&ring_slots, &rings)), scope.spawn(|| tables.grow_to(1))];
             load_programs(&mut object)?;
-            inserts.into_iter().try_for_each(|insert| insert.join().expect("an update does not panic"))
+            updates.into_iter().try_for_each(|update| update.join().expect("an update does not panic"))
         })?;
 
         let rings = rings
             .into_iter()
             .map(|(cpu, ring)| Ok(CpuRing { cpu, ring: Map::RingBuf(ring).try_into()?, reported_lost: 0 }));
-        let tables = KernelTables::new(
-            map_array(&mut object, "TABLES", options.table_bytes)?,
-            take_map(&mut object, "PROCESSES")?.try_into()?,
-        );
         let sampler = Self {
             rings: rings.collect::<Result<_>>()?,
-            counters: map_array(&mut object, "COUNTERS", slots as usize * size_of::<Counters>())?,
+            counters: maps::map_array(
+                &take_data(&mut object, "COUNTERS")?,
+                slots as usize * size_of::<Counters>(),
+            )?,
             logger: is_verbose.then(|| EbpfLogger::init(&mut object)).transpose()?,
             object,
         };
@@ -103,17 +97,20 @@ impl Sampler {
         Ok(self.object.program("sample").context("the BPF object has no sampling program")?.fd()?.as_fd())
     }
 
+    /// How long the programs have run, on the time of the threads that they sampled.
+    pub fn run_time(&self) -> Duration {
+        Duration::from_nanos(
+            self.rings.iter().map(|ring| read_counters(&self.counters, ring.cpu).nanoseconds).sum(),
+        )
+    }
+
     /// Gives each record with its CPU, and then each CPU that has lost samples with their number.
     pub fn drain(&mut self, mut take: impl FnMut(u32, Result<&[u8], u64>)) {
         for CpuRing { cpu, ring, reported_lost } in &mut self.rings {
             while let Some(record) = ring.next() {
                 take(*cpu, Ok(&record));
             }
-            // SAFETY: the array has an element for each CPU, which BPF updates a word at a time.
-            let lost = unsafe {
-                let counters = self.counters.as_mut_ptr().cast::<Counters>().add(*cpu as usize);
-                AtomicU64::from_ptr(&raw mut (*counters).lost_samples).load(Ordering::Relaxed)
-            };
+            let lost = read_counters(&self.counters, *cpu).lost_samples;
             if lost > *reported_lost {
                 take(*cpu, Err(lost - std::mem::replace(reported_lost, lost)));
             }
@@ -124,9 +121,23 @@ impl Sampler {
     }
 }
 
-fn create_ring(bytes: usize) -> Result<MapData> {
-    let definition = aya_obj::Map::new_from_params(BPF_MAP_TYPE_RINGBUF as u32, 0, 0, bytes as u32, 0);
-    Ok(MapData::create(definition, "prof_ring", None)?)
+fn read_counters(array: &MmapRaw, cpu: u32) -> Counters {
+    // SAFETY: the array has an element for each CPU, and BPF writes each of its words at once.
+    unsafe { array.as_ptr().cast::<Counters>().add(cpu as usize).read_volatile() }
+}
+
+/// aya's loader begins by decoding all of the kernel's BTF, which our object has no use for, and which
+/// would be a third of the CPU time of a short recording. On a thread with no /sys, it does not.
+fn loader<'a>() -> EbpfLoader<'a> {
+    let create = || {
+        // SAFETY: this gives the thread a root folder of its own, and leaves its descriptors shared.
+        if unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::FS) }.is_ok() {
+            // Without the right to do this, it only takes longer.
+            let _ = rustix::process::chroot("/dev");
+        }
+        EbpfLoader::new()
+    };
+    std::thread::scope(|scope| scope.spawn(create).join()).expect("creating a loader does not panic")
 }
 
 fn load_programs(object: &mut Ebpf) -> Result<()> {
@@ -149,7 +160,9 @@ fn take_map(object: &mut Ebpf, name: &str) -> Result<Map> {
     object.take_map(name).with_context(|| format!("the BPF object has no map {name}"))
 }
 
-fn map_array(object: &mut Ebpf, name: &str, bytes: usize) -> Result<MmapRaw> {
-    let Map::Array(array) = take_map(object, name)? else { anyhow::bail!("{name} is no array") };
-    Ok(MmapOptions::new().len(bytes).map_raw(array.fd().as_fd().as_raw_fd())?)
+fn take_data(object: &mut Ebpf, name: &str) -> Result<MapData> {
+    let (Map::Array(data) | Map::ArrayOfMaps(data)) = take_map(object, name)? else {
+        bail!("{name} is no array")
+    };
+    Ok(data)
 }

@@ -37,13 +37,7 @@ pub fn btf() -> Result<()> {
 }
 
 pub fn bpf() -> Result<()> {
-    let options = BpfOptions {
-        cpus: &[0],
-        ring_bytes: 64 << 10,
-        table_bytes: 64 << 10,
-        uid: None,
-        several_events: false,
-    };
+    let options = BpfOptions { cpus: &[0], ring_bytes: 64 << 10, uid: None, several_events: false };
     Sampler::load(&options)
         .map(drop)
         .context("it takes Linux 6.1 or later, and root or the capabilities BPF and PERFMON")

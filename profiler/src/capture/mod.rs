@@ -8,6 +8,7 @@ mod event;
 mod event_syntax;
 pub mod kernel;
 mod live;
+mod maps;
 mod perf_event;
 mod pmu;
 mod ring;

@@ -26,11 +26,10 @@ use crate::perfdata::sys::*;
 /// Each CPU's ring gets its share of this, within the two limits.
 const ALL_RINGS_BYTES: usize = 32 << 20;
 const RING_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
+/// Unwound stacks need less room than copies.
+const BPF_RING_BYTES: usize = 1 << 20;
 const SIDE_BAND_RING_BYTES: usize = 512 << 10;
 const MIN_RING_BYTES: usize = 16 << 10;
-/// The tables of clang, the largest usual program, take 12 MiB.
-const TABLE_BYTES: usize = 24 << 20;
-const TABLE_BYTES_FOR_A_MACHINE: usize = 64 << 20;
 /// How often to look for threads that were born while the others were being attached.
 const ATTACH_ROUNDS: usize = 10;
 
@@ -112,15 +111,12 @@ impl Session {
         let cpus = Sysfs::get().cpus("present");
         let share = (ALL_RINGS_BYTES / cpus.len().max(1).next_power_of_two())
             .clamp(*RING_BYTES.start(), *RING_BYTES.end());
-        let ring_bytes = ring_bytes.unwrap_or(share);
         let unwinds = |spec: &EventSpec| matches!(spec.call_graph, CallGraph::Unwind { .. });
-        let is_whole_machine = command_pid.is_none() && !target.names_threads();
         let bpf = (use_bpf && specs.iter().any(unwinds)).then(|| {
-            let table_bytes = if is_whole_machine { TABLE_BYTES_FOR_A_MACHINE } else { TABLE_BYTES };
+            let ring_bytes = ring_bytes.unwrap_or(share.min(BPF_RING_BYTES));
             Sampler::load(&BpfOptions {
                 cpus: &cpus,
                 ring_bytes,
-                table_bytes,
                 uid: target.uid,
                 several_events: specs.len() > 1,
             })
@@ -131,8 +127,11 @@ impl Session {
 
         let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES, |_| 1)?;
         let all_use_bpf = specs.iter().all(uses_bpf);
-        let samples =
-            if all_use_bpf { Rings::default() } else { Rings::open(&cpus, ring_bytes, |bytes| bytes / 4)? };
+        let samples = if all_use_bpf {
+            Rings::default()
+        } else {
+            Rings::open(&cpus, ring_bytes.unwrap_or(share), |bytes| bytes / 4)?
+        };
         let starts_on_exec = command_pid.is_some() && !delayed;
         let attrs = specs.iter().zip(0..).map(|(spec, number)| {
             let mut attr = sampling_attr(spec, uses_bpf(spec).then_some(number), samples.bytes);
@@ -184,6 +183,10 @@ impl Session {
     /// How to parse the perf records of this session's batches.
     pub fn layout(&self) -> Events {
         self.layout.clone()
+    }
+
+    pub fn bpf_run_time(&self) -> Option<std::time::Duration> {
+        self.sampler.as_ref().map(Sampler::run_time)
     }
 
     fn attach_cpus(&mut self) -> Result<()> {

@@ -1,9 +1,12 @@
 //! The BPF maps that hold unwind tables and the code of each process.
 
+use anyhow::Result;
 use aya::maps::{HashMap, MapData};
 use bytemuck::Zeroable;
 use memmap2::MmapRaw;
-use profiler_common::maps::{MAX_MAPPINGS, Mapping, Process, TableLine};
+use profiler_common::maps::{CHUNK_WORDS, MAX_CHUNKS, MAX_MAPPINGS, Mapping, Process};
+
+use super::maps;
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -12,39 +15,58 @@ pub(super) struct ProcessValue(Process);
 // SAFETY: `Process` is `bytemuck::Pod`, which promises the same.
 unsafe impl aya::Pod for ProcessValue {}
 
+const WORDS_A_CHUNK: usize = CHUNK_WORDS as usize;
+
 pub struct KernelTables {
-    words: MmapRaw,
+    chunk_slots: MapData,
+    chunks: Vec<MmapRaw>,
     used_words: usize,
     processes: HashMap<MapData, u32, ProcessValue>,
 }
 
 impl KernelTables {
-    pub(super) fn new(words: MmapRaw, processes: HashMap<MapData, u32, ProcessValue>) -> Self {
-        Self { words, used_words: 0, processes }
+    pub const CAPACITY_IN_WORDS: usize = MAX_CHUNKS * WORDS_A_CHUNK;
+
+    pub(super) fn new(chunk_slots: MapData, processes: HashMap<MapData, u32, ProcessValue>) -> Self {
+        Self { chunk_slots, chunks: Vec::new(), used_words: 0, processes }
     }
 
-    pub fn capacity_in_words(&self) -> usize {
-        self.words.len() / 4
+    pub(super) fn grow_to(&mut self, chunks: usize) -> Result<()> {
+        let new = (self.chunks.len()..chunks)
+            .map(|index| Ok((index as u32, maps::create_table_chunk()?)))
+            .collect::<Result<Vec<_>>>()?;
+        maps::insert_all(&self.chunk_slots, &new)?;
+        new.iter().try_for_each(|(_, chunk)| {
+            maps::map_array(chunk, 4 * WORDS_A_CHUNK).map(|mapped| self.chunks.push(mapped))
+        })
     }
 
     /// Gives the table's position, or `None` if there is no room left.
-    pub fn add_table(&mut self, table: &[u32]) -> Option<u32> {
+    pub fn add_table(&mut self, mut table: &[u32]) -> Option<u32> {
         let position = self.used_words;
-        (position + table.len() <= self.capacity_in_words()).then_some(())?;
-        // SAFETY: within the mapping, and in a part that no process's entry points to yet.
-        unsafe {
-            self.words
-                .as_mut_ptr()
-                .cast::<u32>()
-                .add(position)
-                .copy_from_nonoverlapping(table.as_ptr(), table.len())
-        };
-        self.used_words = (position + table.len()).next_multiple_of(size_of::<TableLine>() / 4);
+        (table.len() <= self.free_words()).then_some(())?;
+        self.grow_to((position + table.len()).div_ceil(WORDS_A_CHUNK))
+            .inspect_err(|error| log::debug!("{error:#}"))
+            .ok()?;
+        while !table.is_empty() {
+            let (chunk, offset) =
+                (&self.chunks[self.used_words / WORDS_A_CHUNK], self.used_words % WORDS_A_CHUNK);
+            let part = table.split_off(..table.len().min(WORDS_A_CHUNK - offset))?;
+            // SAFETY: within the mapping, and in a part that no process's entry points to yet.
+            unsafe {
+                chunk
+                    .as_mut_ptr()
+                    .cast::<u32>()
+                    .add(offset)
+                    .copy_from_nonoverlapping(part.as_ptr(), part.len())
+            };
+            self.used_words += part.len();
+        }
         Some(position as u32)
     }
 
     pub fn free_words(&self) -> usize {
-        self.capacity_in_words() - self.used_words
+        Self::CAPACITY_IN_WORDS - self.used_words
     }
 
     /// All processes must have been removed.

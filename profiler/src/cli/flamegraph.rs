@@ -51,7 +51,7 @@ impl Flamegraph {
         let event = if records { None } else { self.reading.sampling.event.pop() };
         let title =
             self.title.map(|title| printable(title.as_bytes()).into_owned()).or(self.reading.describe());
-        let detail = Detail { inlined: self.reading.shows_inlined(), lines: false };
+        let detail = Detail { inlined: self.reading.shows_inlined(), ..Detail::default() };
         let Opened { mut replay, status } = self.reading.open(global, records, detail, true)?;
         let graph = FlameGraph::new(&mut replay, event.as_deref());
         replay.finish();

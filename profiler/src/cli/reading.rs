@@ -35,6 +35,9 @@ pub struct Reading {
     /// Leave out inlined functions, and so spare reading the DWARF
     #[arg(long)]
     no_inline: bool,
+    /// Show symbols as the files have them
+    #[arg(long)]
+    no_demangle: bool,
     /// The kernel's ELF file, for its lines and inlined functions
     #[arg(short = 'k', long, value_name = "FILE")]
     vmlinux: Option<PathBuf>,
@@ -138,7 +141,7 @@ impl Reading {
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
                 .with_debuginfod(),
             kernel_files: KernelFiles::open(self.vmlinux, self.kallsyms)?,
-            detail,
+            detail: Detail { mangled: self.no_demangle, ..detail },
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
         let (input, status) = if records {

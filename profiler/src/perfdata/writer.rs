@@ -1,7 +1,7 @@
 //! Writes a perf.data file that is readable at every moment, whatever becomes of the writer.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 
 use zstd::stream::raw::{Encoder, InBuffer, Operation, OutBuffer};
@@ -14,7 +14,7 @@ use super::record::{HEADER_BYTES, kind, put_record};
 use super::{FILE_HEADER_BYTES, MAGIC};
 
 /// So much input fits one compressed record even if it does not shrink.
-const CHUNK_BYTES: usize = 60 << 10;
+pub const CHUNK_BYTES: usize = 60 << 10;
 const MAX_BODY_BYTES: usize = u16::MAX as usize - HEADER_BYTES;
 
 pub struct Writer {
@@ -23,8 +23,7 @@ pub struct Writer {
     /// Completed by the caller before [`Self::finish`].
     pub features: Features,
     encoder: Option<Encoder<'static>>,
-    /// Whole records that are not in the file yet.
-    pending: Vec<u8>,
+    /// What is to be written next, as the file holds it.
     packed: Vec<u8>,
     attrs_start: u64,
     data_start: u64,
@@ -57,7 +56,6 @@ impl Writer {
             events,
             encoder: features.zstd_level.map(Encoder::new).transpose()?,
             features,
-            pending: Vec::new(),
             packed: Vec::new(),
             attrs_start,
             data_start,
@@ -68,36 +66,26 @@ impl Writer {
         Ok(writer)
     }
 
-    /// Where to append whole records.
-    pub fn records(&mut self) -> &mut Vec<u8> {
-        &mut self.pending
+    /// Adds whole records. They reach the file at the next [`Self::flush`].
+    pub fn add(&mut self, records: &[u8]) -> io::Result<()> {
+        self.unpacked_bytes += records.len() as u64;
+        match &mut self.encoder {
+            Some(encoder) => {
+                records.chunks(CHUNK_BYTES).try_for_each(|chunk| compress(encoder, chunk, &mut self.packed))
+            }
+            None => self.packed.write_all(records),
+        }
     }
 
-    /// Tells readers that no later record is older than those before the previous round.
-    pub fn end_round(&mut self) {
-        put_record(&mut self.pending, kind::FINISHED_ROUND, 0, |_| {});
-    }
-
-    /// Puts the pending records in the file, and counts them in its header. After an error, only
+    /// Puts the records in the file, and counts them in its header. After an error, only
     /// [`Self::finish`] may follow.
     pub fn flush(&mut self) -> io::Result<()> {
-        if self.pending.is_empty() {
+        if self.packed.is_empty() {
             return Ok(());
         }
+        self.file.write_all_at(&self.packed, self.data_end)?;
+        self.data_end += self.packed.len() as u64;
         self.packed.clear();
-        let bytes = match &mut self.encoder {
-            Some(encoder) => {
-                self.pending
-                    .chunks(CHUNK_BYTES)
-                    .try_for_each(|chunk| compress(encoder, chunk, &mut self.packed))?;
-                &self.packed
-            }
-            None => &self.pending,
-        };
-        let written = self.file.write_all_at(bytes, self.data_end).map(|()| bytes.len());
-        self.unpacked_bytes += self.pending.len() as u64;
-        self.pending.clear();
-        self.data_end += written? as u64;
         self.write_header(0)
     }
 
@@ -128,6 +116,11 @@ impl Writer {
         header.put([0u64; 2]).put([features, 0, 0, 0]);
         self.file.write_all_at(&header, 0)
     }
+}
+
+/// Appends the record that tells readers that no later record is older than those before the last such one.
+pub fn end_round(records: &mut Vec<u8>) {
+    put_record(records, kind::FINISHED_ROUND, 0, |_| {});
 }
 
 /// Appends one compressed record. All of them form one zstd stream, and so share its history.

@@ -13,6 +13,7 @@ pub struct Account {
     pub quality: Quality,
     pub unwound_in_kernel: u64,
     pub file_bytes: u64,
+    pub bpf_time: Option<Duration>,
     /// What else kept the recording from being complete.
     pub notes: Vec<String>,
 }
@@ -24,11 +25,14 @@ impl Account {
         let place =
             place.map(|place| format!(" in {place} ({})", DecimalBytes(self.file_bytes))).unwrap_or_default();
         let mut lines = vec![format!(
-            "{} of {}{place}, {} lost; prof used {:.2} s of CPU",
+            "{} of {}{place}, {} lost; prof used {} of CPU{}",
             count(quality.samples, "sample"),
             self.events.join(", "),
             quality.lost,
-            own_cpu_time().as_secs_f64(),
+            milliseconds(own_cpu_time()),
+            self.bpf_time
+                .map(|time| format!(", and its BPF program {}", milliseconds(time)))
+                .unwrap_or_default(),
         )];
         let (whole, unwound) = quality.whole_and_unwound();
         if unwound > 0 {
@@ -53,4 +57,8 @@ impl Account {
 
 fn own_cpu_time() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}
+
+fn milliseconds(time: Duration) -> String {
+    format!("{:.1} ms", time.as_secs_f64() * 1e3)
 }

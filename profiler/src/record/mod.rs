@@ -84,8 +84,10 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
             limits,
             &mut Queue { batches, spares, queued_bytes: &queued_bytes },
         );
+        let bpf_time = session.bpf_run_time();
         drop(session);
-        (ending, worker.join().expect("the recorder does not panic"))
+        let (account, written) = worker.join().expect("the recorder does not panic");
+        (ending, (Account { bpf_time, ..account }, written))
     });
     report(&account);
     // A command outlives a recording that failed.

@@ -10,7 +10,8 @@ use crate::machine::{AddressSpace, ImageId, ImageKind, Images};
 use crate::perfdata::extension::{Extension, NamedRange};
 use crate::perfdata::record::{Origin, Record};
 
-const FILTER_BITS: u32 = 15;
+/// Past this, the addresses that have been seen are forgotten, which costs only time.
+const MAX_SEEN: usize = 1 << 20;
 
 #[derive(Default)]
 struct Sampled {
@@ -21,30 +22,41 @@ struct Sampled {
     written: HashSet<u64>,
 }
 
+#[derive(Default)]
 pub struct NameCollector {
-    /// Lets nearly all frames pass without a look-up: the addresses last seen, mixed with their space.
-    filter: Box<[u64; 1 << FILTER_BITS]>,
+    /// Lets nearly all frames pass without a search for their mapping: addresses, mixed with their space.
+    seen: HashSet<u64>,
+    /// The last user stack and the version of its space. Most of the next one is the same.
+    last: (Vec<u64>, u64),
     images: BTreeMap<ImageId, Sampled>,
 }
 
 impl NameCollector {
-    pub fn new() -> Self {
-        Self { filter: bytemuck::zeroed_box(), images: BTreeMap::new() }
+    #[inline]
+    pub fn add_user_stack(&mut self, space: &AddressSpace, frames: &[u64]) {
+        let (last, version) = &mut self.last;
+        let shared = frames.iter().rev().zip(last.iter().rev()).take_while(|(new, old)| new == old).count();
+        let mut rest = &frames[..frames.len() - if *version == space.version { shared } else { 0 }];
+        frames.clone_into(last);
+        *version = space.version;
+        while let Some(unmapped) = self.add(space, rest) {
+            rest = &rest[unmapped + 1..];
+        }
     }
 
     /// Gives the first address that is not mapped, and leaves out those after it.
     #[inline]
     pub fn add(&mut self, space: &AddressSpace, addresses: &[u64]) -> Option<usize> {
-        const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
-        let salt = space.version.wrapping_add(1).wrapping_mul(MIX);
+        let salt = space.version.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         for (index, &address) in addresses.iter().enumerate() {
-            let key = address ^ salt;
-            let seen = &mut self.filter[(key.wrapping_mul(MIX) >> (64 - FILTER_BITS)) as usize];
-            if *seen == key {
+            if self.seen.contains(&(address ^ salt)) {
                 continue;
             }
             let Some(mapping) = space.find(address) else { return Some(index) };
-            *seen = key;
+            if self.seen.len() >= MAX_SEEN {
+                self.seen.clear();
+            }
+            self.seen.insert(address ^ salt);
             let (sampled, offset) =
                 (self.images.entry(mapping.image).or_default(), mapping.offset_of(address));
             if sampled.offsets.insert(offset) {
@@ -58,8 +70,9 @@ impl NameCollector {
         self.images.keys().copied()
     }
 
-    /// Appends the records for the functions that are new.
-    pub fn write(&mut self, images: &Images, files: &Files, kernel: &mut KernelCode, out: &mut Vec<u8>) {
+    /// The records for the functions that are new.
+    pub fn take_records(&mut self, images: &Images, files: &Files, kernel: &mut KernelCode) -> Vec<u8> {
+        let mut records = Vec::new();
         for (&id, Sampled { new, written, .. }) in
             self.images.iter_mut().filter(|(_, sampled)| !sampled.new.is_empty())
         {
@@ -87,7 +100,8 @@ impl NameCollector {
             new.clear();
             functions.sort_unstable();
             Record::Extension(Extension::Names { path: &image.path, file: image.file, functions })
-                .write(&Origin::default(), out);
+                .write(&Origin::default(), &mut records);
         }
+        records
     }
 }

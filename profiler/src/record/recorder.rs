@@ -24,11 +24,11 @@ use crate::perfdata::features::Features;
 use crate::perfdata::order::Batch;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record};
 use crate::perfdata::sample::{STACK_FIELDS, STORED_FIELDS, Sample, context};
-use crate::perfdata::writer::Writer;
+use crate::perfdata::writer::{self, Writer};
 use crate::unwind::{StackCopy, rule_in};
 
-/// Records go to the file at each tick, or sooner when this many bytes wait.
-const FLUSH_BYTES: usize = 256 << 10;
+/// Records are compressed in pieces of this size, while they are still in the CPU's cache.
+const PIECE_BYTES: usize = writer::CHUNK_BYTES - (10 << 10);
 
 /// The frames of the sample at hand.
 #[derive(Default)]
@@ -87,7 +87,7 @@ impl Recorder {
             machine: Machine::default(),
             files: Files::default(),
             kernel: KernelCode::default(),
-            names: NameCollector::new(),
+            names: NameCollector::default(),
             uploads: tables.map(Uploads::new),
             pages: HashMap::new(),
             reread: HashSet::new(),
@@ -105,15 +105,14 @@ impl Recorder {
                 Source::Bpf(cpu) => self.add_bpf_record(cpu, bytes),
                 source => self.add_perf_record(source, bytes),
             }
+            if self.records.len() >= PIECE_BYTES {
+                self.pack()?;
+            }
         }
         if is_tick {
             self.reread.clear();
             self.kernel.tick();
-        }
-        if !self.records.is_empty() && (is_tick || self.records.len() >= FLUSH_BYTES) {
-            self.names.write(&self.machine.images, &self.files, &mut self.kernel, self.writer.records());
-            self.writer.records().append(&mut self.records);
-            self.writer.end_round();
+            self.pack()?;
             self.writer.flush()?;
             self.written.clone_from(&self.account);
         }
@@ -122,6 +121,15 @@ impl Recorder {
             self.add_record(&Origin { time, ..Origin::default() }, &record);
         }
         Ok(())
+    }
+
+    fn pack(&mut self) -> io::Result<()> {
+        if self.records.is_empty() {
+            return Ok(());
+        }
+        self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
+        writer::end_round(&mut self.records);
+        self.writer.add(&self.records).map(|()| self.records.clear())
     }
 
     fn add_perf_record(&mut self, source: Source, bytes: &[u8]) {
@@ -331,10 +339,7 @@ impl Recorder {
 
     fn collect_names(&mut self, origin: &Origin) {
         if let Some(space) = self.machine.space(origin.pid) {
-            let mut rest = &self.stack.user[..];
-            while let Some(unmapped) = self.names.add(space, rest) {
-                rest = &rest[unmapped + 1..];
-            }
+            self.names.add_user_stack(space, &self.stack.user);
         }
         let mut next = 0;
         while let Some(unmapped) = self.names.add(&self.machine.kernel, &self.stack.kernel[next..]) {

@@ -101,10 +101,9 @@ impl Uploads {
     }
 
     fn make_room(&mut self, used: &[Mapping], files: &Files) {
-        let capacity = self.kernel.capacity_in_words();
         let absent = used.iter().filter(|mapping| !self.positions.contains_key(&mapping.image));
         let sizes = absent.filter_map(|mapping| Some(files.get(mapping.image)?.table()?.words().len()));
-        let needed: usize = sizes.filter(|&words| words <= capacity).sum();
+        let needed: usize = sizes.filter(|&words| words <= KernelTables::CAPACITY_IN_WORDS).sum();
         if needed > self.kernel.free_words() && self.last_cleared.elapsed() > CLEAR_INTERVAL {
             let pids: Vec<u32> = self.processes.keys().copied().collect();
             pids.into_iter().for_each(|pid| self.outdate(pid));

@@ -157,7 +157,7 @@ impl Resolver {
                 ..RawFrame::named(Default::default(), site.offset)
             },
         };
-        let Detail { inlined, lines } = context.detail;
+        let Detail { inlined, lines, .. } = context.detail;
         let files = (inlined || lines).then(|| self.files(context).ok()).flatten();
         // Where a module's sections lie is worked out, not recorded. Its symbols tell if that was right.
         let is_module = matches!(context.image.kind, ImageKind::Module { .. });

@@ -16,11 +16,12 @@ use crate::perfdata::record::FileId;
 use crate::progress;
 use crate::text::printable;
 
-/// What is wanted beyond the names of functions. Either one costs reading the DWARF.
+/// What is wanted beyond the names of functions. Inlined calls and lines cost reading the DWARF.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
     pub inlined: bool,
     pub lines: bool,
+    pub mangled: bool,
 }
 
 pub struct Symbolizer {
@@ -111,6 +112,7 @@ impl Symbolizer {
                     format!("{}{}", images[image].short_name(), printable(&symbol)).into()
                 }
                 (Naming::Address(_), _) => format!("{:#018x}", function.start).into(),
+                _ if detail.mangled => printable(&symbol).into(),
                 _ => demangle(&symbol),
             };
         });

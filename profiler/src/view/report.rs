@@ -61,6 +61,7 @@ impl Report {
         Detail {
             inlined: self.inlined && self.needs_stacks(),
             lines: self.columns.contains(&Column::Line) || self.call_graph.by_line,
+            ..Detail::default()
         }
     }
 

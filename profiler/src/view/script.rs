@@ -43,6 +43,7 @@ impl Script {
         Detail {
             inlined: self.inlined && self.stacks,
             lines: self.fields.iter().any(|choice| choice.asks_for(Field::Line)),
+            ..Detail::default()
         }
     }
 
