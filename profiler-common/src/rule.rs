@@ -69,7 +69,10 @@ impl Rule {
     pub const MISSING: Self = Self::new(kind::MISSING, 0, 0);
     pub const NO_MAPPING: Self = Self::new(kind::NO_MAPPING, 0, 0);
     pub const NO_FILE: Self = Self::new(kind::NO_FILE, 0, 0);
-    pub const SIGNAL: Self = Self::new(kind::SIGNAL, 0, 0);
+    /// No call precedes the code that this and [`Self::COROUTINE_ROOT`] are for: its return address
+    /// is made up. The offset says so.
+    pub const SIGNAL: Self = Self::new(kind::SIGNAL, 0, 1);
+    pub const COROUTINE_ROOT: Self = Self::new(kind::ROOT, 0, 1);
     pub const ROOT: Self = Self::new(kind::ROOT, 0, 0);
     pub const TRY_FP: Self = Self::new(kind::TRY_FP, register::FP, 16).with_slots(Slot(-2), Slot::LOST);
 

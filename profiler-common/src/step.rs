@@ -83,8 +83,9 @@ impl Frame {
     pub fn address(&self, rule: Rule) -> Option<u64> {
         match rule.kind() {
             kind::NO_MAPPING if self.others != Self::SAMPLED => None,
-            // No call precedes the signal trampoline: the kernel made up its return address.
-            kind::SIGNAL if self.others == Self::IN_CALLER => Some(self.pc.wrapping_add(1)),
+            kind::SIGNAL | kind::ROOT if self.others == Self::IN_CALLER => {
+                Some(self.pc.wrapping_add_signed(rule.offset()))
+            }
             _ => Some(self.pc),
         }
     }

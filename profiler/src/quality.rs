@@ -16,7 +16,7 @@ pub struct Quality {
     /// perf's closing count of the same losses, or the hardware's own.
     lost_by_summary: u64,
     lost_side_band: u64,
-    throttled: u64,
+    pub throttled: u64,
 }
 
 impl Quality {

@@ -24,6 +24,9 @@ const PACKAGES: &[&str] = &[
     "lld-22",
     "llvm-22",
     "mold",
+    "musl-tools",
+    "kmod",
+    "libxml2-utils",
     "binutils-powerpc64-linux-gnu",
     "util-linux",
     "xz-utils",
@@ -37,8 +40,15 @@ pub fn test(sh: &Shell) -> Result<()> {
     }
     // The tests run the file that users get.
     let prof = dist::build(sh)?;
-    // They count samples against the clock, so each needs a core.
-    cmd!(sh, "cargo test --locked -- --test-threads=1").env("PROF", &prof).run()?;
+    sh.set_var("PROF", prof);
+    match Kernel::fetch(sh, guest::KERNELS[1], true) {
+        Ok(Kernel { release, folder }) => {
+            sh.set_var("VMLINUX", folder.join(format!("usr/lib/debug/boot/vmlinux-{release}")))
+        }
+        Err(error) => ensure!(!is_ci(), error),
+    }
+    // They count samples against the clock, so each needs the cores to itself.
+    cmd!(sh, "cargo test --locked --no-fail-fast -- --test-threads=1").run()?;
     if packages::is_root() {
         return guest_tests(sh, &guest::KERNELS.map(String::from), &[]);
     }
@@ -53,10 +63,8 @@ fn is_ci() -> bool {
 
 /// Runs the tests that are for guests only, or those that match `filters`.
 pub fn guest_tests(sh: &Shell, versions: &[String], filters: &[String]) -> Result<()> {
-    let (prof, tests) = (
-        std::env::var_os("PROF").map_or_else(|| dist::build(sh), |prof| Ok(prof.into()))?,
-        integration_tests(sh)?,
-    );
+    let (prof, tests) =
+        (sh.var_os("PROF").map_or_else(|| dist::build(sh), |prof| Ok(prof.into()))?, integration_tests(sh)?);
     let filters = if filters.is_empty() { "guest::".to_owned() } else { filters.join(" ") };
     let command = format!(
         "CI=true PROF='{}' '{}' --include-ignored --test-threads=1 {filters}",

@@ -10,6 +10,6 @@ mod tree;
 pub use self::branches::{Branch, BranchOptions, Branches, Order};
 pub use self::profile::{Group, Grouping, Hit, Profile, Weight};
 pub use self::selection::Selection;
-pub use self::stacks::{StackId, Stacks};
+pub use self::stacks::{RawStack, StackId, StackList, Stacks};
 pub use self::table::{Column, Row, Table, TableOptions};
 pub use self::tree::{CallTree, Label, NodeId};

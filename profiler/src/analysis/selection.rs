@@ -16,6 +16,10 @@ fn is_in(list: &[String], name: &str) -> bool {
 }
 
 impl Selection {
+    pub fn is_empty(&self) -> bool {
+        self.comms.is_empty() && self.files.is_empty() && self.functions.is_empty()
+    }
+
     pub fn has_comm(&self, comm: CommId, machine: &Machine) -> bool {
         is_in(&self.comms, machine.comm_name(comm))
     }

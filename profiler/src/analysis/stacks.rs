@@ -4,17 +4,26 @@ use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
 use hashbrown::HashTable;
-use indexmap::IndexSet;
 use profiler_common::step::End;
 
-use crate::machine::Machine;
+use crate::machine::{Machine, Mapping};
+use crate::perfdata::record::Origin;
 use crate::symbols::{Site, SiteId};
 
-const CACHE_BITS: u32 = 16;
-const MIX: u64 = 0x9e37_79b9_7f4a_7c15;
+/// How many threads have their last stack remembered.
+const RECENT_THREADS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StackId(u32);
+
+/// The addresses of one sample, leaf first.
+#[derive(Default)]
+pub struct RawStack {
+    pub kernel: Vec<u64>,
+    pub user: Vec<u64>,
+    /// Whether the user's callers are return addresses, as the kernel's are, or call sites.
+    pub user_frames_return: bool,
+}
 
 #[derive(Clone, Copy)]
 struct Stack {
@@ -25,64 +34,41 @@ struct Stack {
     samples: u64,
 }
 
-#[derive(Clone, Copy, Default)]
-struct CachedSite {
-    address: u64,
-    /// The version of the address space, and in the low bit whether it is a return address.
-    context: u32,
-    site: u32,
-}
-
-pub struct Stacks {
-    sites: IndexSet<Site, RandomState>,
-    /// Spares nearly all frames the search for their mapping.
-    cache: Box<[CachedSite; 1 << CACHE_BITS]>,
+#[derive(Default)]
+pub struct StackList {
     stacks: Vec<Stack>,
     /// The sites of all stacks, end to end.
     frames: Vec<SiteId>,
-    /// Each with the low half of its hash.
-    ids: HashTable<(u32, StackId)>,
+}
+
+#[derive(Default)]
+struct Sites {
+    list: Vec<Site>,
+    /// Each site's offset, the rest of it as one number, and its id: the table of callers, and that of
+    /// leaves. Callers are few and looked up often, and so stay in the CPU's cache.
+    ids: [HashTable<(u64, u32, SiteId)>; 2],
     hasher: RandomState,
 }
 
-/// A stack whose frames are being added, leaf first.
-pub struct NewStack<'a> {
-    stacks: &'a mut Stacks,
-    machine: &'a mut Machine,
-    pid: u32,
-    /// For the user's frames and the kernel's.
-    contexts: [u32; 2],
-    start: usize,
-    limit: usize,
+/// A thread's last callers. Its next stack has mostly the same ones.
+#[derive(Default)]
+struct Recent {
+    /// The version of their address space, and whether they are return addresses.
+    context: (u64, bool),
+    /// Outermost first, as far as they are mapped.
+    callers: Vec<(u64, SiteId)>,
 }
 
-impl Stacks {
-    pub fn new() -> Self {
-        Self {
-            sites: IndexSet::default(),
-            cache: vec![CachedSite::default(); 1 << CACHE_BITS]
-                .try_into()
-                .unwrap_or_else(|_| unreachable!("same size")),
-            stacks: Vec::new(),
-            frames: Vec::new(),
-            ids: HashTable::new(),
-            hasher: RandomState::default(),
-        }
-    }
+#[derive(Default)]
+pub struct Stacks {
+    sites: Sites,
+    recent: [Recent; RECENT_THREADS],
+    list: StackList,
+    /// Each with the low half of its hash.
+    ids: HashTable<(u32, StackId)>,
+}
 
-    #[inline]
-    pub fn begin<'a>(&'a mut self, machine: &'a mut Machine, pid: u32, max_frames: usize) -> NewStack<'a> {
-        let versions = [machine.space(pid).map_or(0, |space| space.version), machine.kernel.version];
-        // Zero turns the cache off: for a space without mappings, and after two billion of them.
-        let contexts = versions.map(|version| u32::try_from(version * 2).unwrap_or(0));
-        let start = self.frames.len();
-        NewStack { stacks: self, machine, pid, contexts, start, limit: start.saturating_add(max_frames) }
-    }
-
-    pub fn sites(&self) -> &indexmap::set::Slice<Site> {
-        self.sites.as_slice()
-    }
-
+impl StackList {
     /// Leaf first, and never empty.
     #[inline]
     pub fn get(&self, id: StackId) -> &[SiteId] {
@@ -91,23 +77,6 @@ impl Stacks {
 
     pub fn end(&self, id: StackId) -> End {
         self.stacks[id.0 as usize].end
-    }
-
-    /// Each stack, with the number of its samples since the last call.
-    pub fn take_sample_counts(&mut self) -> impl Iterator<Item = (&[SiteId], u64)> {
-        self.stacks.iter_mut().map(|stack| (stack.sites(&self.frames), std::mem::take(&mut stack.samples)))
-    }
-
-    /// Forgets the stacks, and keeps the sites.
-    pub fn clear(&mut self) {
-        self.stacks.clear();
-        self.frames.clear();
-        self.ids.clear();
-    }
-
-    /// The same, and gives back their memory.
-    pub fn release(&mut self) {
-        (self.stacks, self.frames, self.ids) = Default::default();
     }
 }
 
@@ -118,67 +87,111 @@ impl Stack {
     }
 }
 
-impl NewStack<'_> {
+impl Sites {
     #[inline]
-    pub fn push(&mut self, address: u64, in_kernel: bool, after_call: bool) {
-        if self.stacks.frames.len() >= self.limit {
-            return;
-        }
-        let context = self.contexts[usize::from(in_kernel)] | u32::from(after_call);
-        let slot = ((address ^ u64::from(context) << 32).wrapping_mul(MIX) >> (64 - CACHE_BITS)) as usize;
-        let cached = self.stacks.cache[slot];
-        let site = if cached.address == address && cached.context == context && context > 1 {
-            cached.site
-        } else {
-            self.find_site(address, in_kernel, after_call, slot, context)
-        };
-        self.stacks.frames.push(SiteId(site));
-    }
-
-    #[inline(never)]
-    fn find_site(
+    fn intern(
         &mut self,
+        mapping: Option<Mapping>,
         address: u64,
         in_kernel: bool,
-        after_call: bool,
-        slot: usize,
-        context: u32,
-    ) -> u32 {
-        let mapping = match in_kernel {
-            true => self.machine.kernel_mapping(address),
-            false => self.machine.space(self.pid).and_then(|space| space.find(address)).copied(),
-        };
-        let offset = mapping.map_or(address, |mapping| mapping.offset_of(address));
-        let site = Site { image: mapping.map(|mapping| mapping.image), offset, in_kernel, after_call };
-        let site = self.stacks.sites.insert_full(site).0 as u32;
-        // An address that is not mapped may be so later, under the same version.
-        if mapping.is_some() {
-            self.stacks.cache[slot] = CachedSite { address, context, site };
+        is_leaf: bool,
+        returns: bool,
+    ) -> SiteId {
+        let (image, offset) =
+            mapping.map_or((None, address), |mapping| (Some(mapping.image), mapping.offset_of(address)));
+        let after_call = returns && !is_leaf;
+        let rest =
+            image.map_or(0, |image| image.0 + 1) << 2 | u32::from(in_kernel) << 1 | u32::from(after_call);
+        let hash = |offset: u64, rest: u32| self.hasher.hash_one(offset ^ u64::from(rest) << 40);
+        let table = &mut self.ids[usize::from(is_leaf)];
+        let known = table.find(hash(offset, rest), |known| (known.0, known.1) == (offset, rest));
+        known.map(|known| known.2).unwrap_or_else(|| {
+            let site = SiteId(self.list.len() as u32);
+            self.list.push(Site { image, offset, in_kernel, after_call });
+            table.insert_unique(hash(offset, rest), (offset, rest, site), |known| hash(known.0, known.1));
+            site
+        })
+    }
+}
+
+impl Stacks {
+    #[inline]
+    pub fn intern(&mut self, machine: &mut Machine, origin: &Origin, raw: &RawStack, end: End) -> StackId {
+        let start = self.list.frames.len();
+        for (index, &address) in raw.kernel.iter().enumerate() {
+            self.list.frames.push(self.sites.intern(
+                machine.kernel_mapping(address),
+                address,
+                true,
+                index == 0,
+                true,
+            ));
         }
-        site
+        if let Some((&leaf, callers)) = raw.user.split_first() {
+            let space = machine.space(origin.pid);
+            let find = |address| space?.find(address).copied();
+            let recent = &mut self.recent[origin.tid as usize % RECENT_THREADS];
+            let context = (space.map_or(0, |space| space.version), raw.user_frames_return);
+            let shared =
+                callers.iter().rev().zip(&recent.callers).take_while(|(new, (old, _))| *new == old).count();
+            recent.callers.truncate(if std::mem::replace(&mut recent.context, context) == context {
+                shared
+            } else {
+                0
+            });
+            // An address that is not mapped may be so later, under the same version.
+            let mut mapped = usize::MAX;
+            for &address in callers.iter().rev().skip(recent.callers.len()) {
+                let mapping = find(address);
+                mapped = mapped.min(if mapping.is_some() { usize::MAX } else { recent.callers.len() });
+                recent.callers.push((
+                    address,
+                    self.sites.intern(mapping, address, false, false, raw.user_frames_return),
+                ));
+            }
+            self.list.frames.push(self.sites.intern(find(leaf), leaf, false, true, false));
+            self.list.frames.extend(recent.callers.iter().rev().map(|&(_, site)| site));
+            recent.callers.truncate(mapped);
+        }
+        self.number(start, end)
     }
 
+    /// Numbers the stack whose frames are the last ones from `start` on.
     #[inline]
-    pub fn finish(self, end: End) -> StackId {
-        let Stacks { stacks, frames, ids, hasher, .. } = self.stacks;
-        let new = &frames[self.start..];
-        let hash = hasher.hash_one(bytemuck::cast_slice::<_, u8>(new)) as u32;
-        let spread = |hash: u32| u64::from(hash).wrapping_mul(MIX);
+    fn number(&mut self, start: usize, end: End) -> StackId {
+        let StackList { stacks, frames } = &mut self.list;
+        let new: &[u8] = bytemuck::cast_slice(&frames[start..]);
+        let hash = self.sites.hasher.hash_one(new) as u32;
+        let spread = |hash: u32| u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let is_same = |&(other, id): &(u32, StackId)| {
             let stack = &stacks[id.0 as usize];
-            other == hash
-                && stack.end == end
-                && bytemuck::cast_slice::<_, u8>(stack.sites(frames)) == bytemuck::cast_slice(new)
+            other == hash && stack.end == end && bytemuck::cast_slice::<_, u8>(stack.sites(frames)) == new
         };
         let next = StackId(stacks.len() as u32);
         let (_, id) =
-            *ids.entry(spread(hash), is_same, |&(hash, _)| spread(hash)).or_insert((hash, next)).get();
+            *self.ids.entry(spread(hash), is_same, |&(hash, _)| spread(hash)).or_insert((hash, next)).get();
         if id == next {
-            stacks.push(Stack { start: self.start, length: new.len() as u32, end, samples: 0 });
+            stacks.push(Stack { start, length: (frames.len() - start) as u32, end, samples: 0 });
         } else {
-            frames.truncate(self.start);
+            frames.truncate(start);
         }
         stacks[id.0 as usize].samples += 1;
         id
+    }
+
+    pub fn sites(&self) -> &[Site] {
+        &self.sites.list
+    }
+
+    /// Each stack, with the number of its samples since the last call.
+    pub fn take_sample_counts(&mut self) -> impl Iterator<Item = (&[SiteId], u64)> {
+        let StackList { stacks, frames } = &mut self.list;
+        stacks.iter_mut().map(|stack| (stack.sites(frames), std::mem::take(&mut stack.samples)))
+    }
+
+    /// Gives the stacks so far, and numbers the next ones anew. The sites stay.
+    pub fn take_list(&mut self) -> StackList {
+        self.ids.clear();
+        std::mem::take(&mut self.list)
     }
 }

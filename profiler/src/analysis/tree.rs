@@ -6,7 +6,7 @@ use foldhash::fast::RandomState;
 use hashbrown::HashTable;
 use indexmap::IndexSet;
 
-use super::{Group, StackId, Stacks, Weight};
+use super::{Group, StackId, StackList, Weight};
 use crate::symbols::{Frame, Names, SiteId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,7 +53,7 @@ impl CallTree {
     /// `relabel` says which frames are one node.
     pub fn new(
         samples: impl Iterator<Item = (Group, StackId, Weight)>,
-        stacks: &Stacks,
+        stacks: &StackList,
         names: &Names,
         marks_cuts: bool,
         mut relabel: impl FnMut(Frame) -> Frame,

@@ -22,6 +22,8 @@ const MAX_UNPACKED_BYTES: u64 = 16 << 30;
 /// Nor may it grow by more than deflate can manage, which real data stays far below.
 const MAX_UNPACK_RATIO: u64 = 1100;
 
+const MAX_COPY_BYTES: usize = 4 << 20;
+
 #[derive(Clone, Copy, Debug)]
 struct Segment {
     offset: u64,
@@ -50,7 +52,10 @@ impl Elf {
 
     /// A file that xz, zstd or gzip has packed, as kernel modules are, is unpacked.
     pub fn from_file(file: &File, root: &Root, path: &Path) -> io::Result<Self> {
-        let elf = Self::from_bytes(mapped::map(file)?)?;
+        let mut elf = Self::from_bytes(mapped::map(file)?)?;
+        if elf.is_copy() {
+            elf.bytes = Bytes::copy_from_slice(&elf.bytes);
+        }
         Ok(Self { metadata: Some(file.metadata()?), ..elf }.placed(root, path))
     }
 
@@ -93,15 +98,24 @@ impl Elf {
         self.build_id.is_some_and(|own| own.matches(&id))
     }
 
-    /// Whether the file has been written over in place since it was opened, which shows through.
-    pub fn was_overwritten(&self) -> bool {
+    /// Whether the file is still what it was when it was opened.
+    pub fn is_current(&self) -> bool {
         if let Some(id) = self.build_id {
-            return self.object().and_then(|object| BuildId::new(object.build_id().ok()??)) != Some(id);
+            return self.object().and_then(|object| BuildId::new(object.build_id().ok()??)) == Some(id);
         }
         let now = self.root.outer_path(&self.path).metadata().ok();
-        let version = |about: &Metadata| (about.mtime(), about.mtime_nsec(), about.len());
         now.zip(self.metadata.as_ref())
-            .is_some_and(|(now, then)| now.ino() == then.ino() && version(&now) != version(then))
+            .is_none_or(|(now, then)| now.ino() != then.ino() || stamp(&now) == stamp(then))
+    }
+
+    /// Whether the bytes are still those that were opened: writing over a file shows through its mapping.
+    pub fn is_intact(&self) -> bool {
+        self.is_copy() || self.is_current()
+    }
+
+    /// Only its path can tell that a file without a build-id has changed, so a small one is read at once.
+    fn is_copy(&self) -> bool {
+        self.build_id.is_none() && self.bytes.len() <= MAX_COPY_BYTES
     }
 
     pub fn has_section(&self, name: &str) -> bool {
@@ -200,6 +214,12 @@ impl Elf {
         }
         Some(())
     }
+}
+
+/// Tells the versions of a file that is written over in place. Never zero. Recordings hold it.
+pub fn stamp(about: &Metadata) -> u32 {
+    let fields = [about.mtime(), about.mtime_nsec(), about.len().cast_signed()];
+    crc32fast::hash(fields.map(i64::to_le_bytes).as_flattened()) | 1
 }
 
 pub fn is_code(section: &object::Section) -> bool {

@@ -16,7 +16,7 @@ use object::Object;
 use super::build_id_cache::{BuildIdCache, Part};
 use super::debuginfod::{Artifact, Debuginfod};
 use super::kernel_files::ModuleFiles;
-use super::{Elf, Root};
+use super::{Elf, Root, stamp};
 use crate::machine::{Image, ImageKind};
 use crate::perfdata::record::{BuildId, FileId};
 
@@ -199,11 +199,12 @@ fn open_checked(
 ) -> Result<Elf, Unavailable> {
     let file = opened?;
     // Overlay and btrfs mounts report other device numbers than the kernel's records do.
-    if let FileId::Inode { inode, generation, .. } = expected
-        && (file.metadata()?.ino() != inode
-            || (generation != 0 && generation_of(&file).is_some_and(|g| g != generation)))
-    {
-        return Err(Unavailable::Changed);
+    if let FileId::Inode { inode, generation, .. } = expected {
+        let (about, stamped, generation) = (file.metadata()?, (generation >> 32) as u32, generation as u32);
+        let is_reused = generation != 0 && generation_of(&file).is_some_and(|now| now != generation);
+        if about.ino() != inode || is_reused || (stamped != 0 && stamped != stamp(&about)) {
+            return Err(Unavailable::Changed);
+        }
     }
     let elf = Elf::from_file(&file, root, path)?;
     if expected.build_id().is_some_and(|id| !elf.has_build_id(id)) {
@@ -214,13 +215,13 @@ fn open_checked(
 }
 
 /// Tells a file from an earlier one with the same inode number.
-fn generation_of(file: &File) -> Option<u64> {
+fn generation_of(file: &File) -> Option<u32> {
     let mut generation: libc::c_long = 0;
     // SAFETY: the request writes at most a `long`.
     let failed = unsafe {
         libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(file), libc::FS_IOC_GETVERSION, &raw mut generation)
     };
-    (failed == 0).then_some((generation as u32).into())
+    (failed == 0).then_some(generation as u32)
 }
 
 /// The vDSO that the running kernel gives 64-bit processes.

@@ -12,6 +12,6 @@ mod mapped;
 pub mod plt;
 mod root;
 
-pub use self::elf::{Elf, is_code};
+pub use self::elf::{Elf, is_code, stamp};
 pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso};
 pub use self::root::Root;

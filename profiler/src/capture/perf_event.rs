@@ -93,10 +93,17 @@ impl PerfEvent {
         checked(unsafe { ioctls::ID(self.0.as_raw_fd(), &raw mut id) }).map(|_| id)
     }
 
-    /// How many of its records found the ring full. Zero unless it has `PERF_FORMAT_LOST`.
-    pub fn lost(&self) -> u64 {
-        let mut count_and_lost = [0u64; 2];
-        let _ = (&self.0).read(bytemuck::bytes_of_mut(&mut count_and_lost));
-        count_and_lost[1]
+    /// With the events that were inherited from it.
+    pub fn read(&self) -> Reading {
+        let mut fields = [0u64; 2];
+        // Only an event that could not be scheduled fails, and it has counted nothing.
+        let _ = (&self.0).read(bytemuck::bytes_of_mut(&mut fields));
+        Reading { count: fields[0], lost: fields[1] }
     }
+}
+
+pub struct Reading {
+    pub count: u64,
+    /// How many of its records found the ring full. Zero without `PERF_FORMAT_LOST`.
+    pub lost: u64,
 }

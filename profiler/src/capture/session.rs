@@ -185,6 +185,20 @@ impl Session {
         self.layout.clone()
     }
 
+    /// All that the first event has counted, sampled or not, if it follows threads and sees all their time.
+    pub fn first_event_count(&self) -> Option<u64> {
+        let ids: HashSet<&u64> = self.opened[0].ids.iter().collect();
+        let events = self
+            .samples
+            .events
+            .iter()
+            .chain(&self.bpf_events)
+            .filter(|event| event.id().is_ok_and(|id| ids.contains(&id)));
+        let follows_threads = self.target.is_empty() || self.target.names_threads();
+        let sees_all = !self.specs[0].attr.has(flag::EXCLUDE_KERNEL | flag::EXCLUDE_USER);
+        (follows_threads && sees_all).then(|| events.map(|event| event.read().count).sum())
+    }
+
     pub fn bpf_run_time(&self) -> Option<std::time::Duration> {
         self.sampler.as_ref().map(Sampler::run_time)
     }
@@ -324,7 +338,12 @@ impl Session {
         self.drain();
         // A ring reports a loss only before its next record.
         let unreported = |rings: &Rings| {
-            rings.events.iter().map(PerfEvent::lost).sum::<u64>().saturating_sub(rings.reported_lost)
+            rings
+                .events
+                .iter()
+                .map(|event| event.read().lost)
+                .sum::<u64>()
+                .saturating_sub(rings.reported_lost)
         };
         for (source, lost) in
             [(Source::Samples, unreported(&self.samples)), (Source::SideBand, unreported(&self.side_band))]
@@ -465,16 +484,15 @@ fn sampling_attr(spec: &EventSpec, bpf_number: Option<u16>, ring_bytes: usize) -
     attr
 }
 
-/// Leaves out what kernels before 6.0 and 5.12 refuse.
+/// Leaves out what an older kernel does not know, or a newer one keeps from this user.
 fn fit_to_kernel(mut attr: Attr) -> Attr {
-    let is_known = |probe: Attr| PerfEvent::open(&probe, Scope::Thread(0), None, None).is_ok();
     let dummy = perf_event::dummy();
-    if !is_known(Attr { read_format: attr.read_format, ..dummy }) {
+    let is_allowed = |probe: Attr| PerfEvent::open(&probe, Scope::Thread(0), None, None).is_ok();
+    if !is_allowed(Attr { read_format: attr.read_format, ..dummy }) {
         attr.read_format = 0;
-        attr.set(
-            flag::BUILD_ID,
-            attr.has(flag::BUILD_ID) && is_known(Attr { flags: dummy.flags | flag::BUILD_ID, ..dummy }),
-        );
+    }
+    for flag in [flag::BUILD_ID, flag::KSYMBOL] {
+        attr.set(flag, attr.has(flag) && is_allowed(Attr { flags: dummy.flags | flag, ..dummy }));
     }
     attr
 }

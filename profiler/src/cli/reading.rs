@@ -169,7 +169,7 @@ fn record_now(settings: Settings) -> Result<(Input, u8)> {
     let mut output = Output::in_memory()?;
     // Reading it back tells what was cut or lost.
     let status = record::record(settings, &mut output, |account| {
-        account.summary(None).iter().for_each(|line| log::warn!("{line}"))
+        [account.summary(None), account.notes()].concat().iter().for_each(|line| log::warn!("{line}"))
     })?;
     Ok((Input { file: output.into_file()?, name: "the recording".to_owned() }, status))
 }

@@ -20,7 +20,7 @@ use crate::text::printable;
 const EXIT_GRACE_NS: u64 = 10_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct CommId(u32);
+pub struct CommId(pub u32);
 
 struct Thread {
     pid: u32,
@@ -173,6 +173,11 @@ impl Machine {
     /// Safe to print.
     pub fn comm_name(&self, comm: CommId) -> &str {
         &self.comms[comm.0 as usize]
+    }
+
+    /// By [`CommId`].
+    pub fn comm_names(&self) -> impl Iterator<Item = &str> {
+        self.comms.iter().map(|name| &**name)
     }
 
     fn intern_comm(&mut self, name: &str) -> CommId {

@@ -19,6 +19,11 @@ impl Mapping {
         address.wrapping_sub(self.start).wrapping_add(self.file_offset)
     }
 
+    #[inline]
+    pub fn contains(&self, address: u64) -> bool {
+        (self.start..self.end).contains(&address)
+    }
+
     /// Whether the two overlap, and put different code there.
     pub fn contradicts(&self, other: &Self) -> bool {
         self.start < other.end

@@ -18,7 +18,7 @@ use super::{FILE_HEADER_BYTES, MAGIC, PIPE_HEADER_BYTES};
 use crate::text::printable;
 
 /// A batch ends at the first round after this size, which keeps it in the CPU's cache.
-const BATCH_BYTES: usize = 512 << 10;
+const BATCH_BYTES: usize = 256 << 10;
 /// Where a file has no rounds, disorder is put right only within this many bytes.
 const MAX_UNORDERED_BYTES: usize = 1 << 30;
 const MAX_EVENTS: u64 = 1 << 16;

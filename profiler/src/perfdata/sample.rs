@@ -151,17 +151,21 @@ impl<'a> Sample<'a> {
         });
     }
 
-    /// Each frame of the call chain, and whether it is the kernel's. A guest's frames are left out.
+    /// Gives the kernel's frames of the call chain, and the user's unless there are some already.
+    /// A guest's frames are left out.
     #[inline]
-    pub fn frames(&self) -> impl Iterator<Item = (u64, bool)> + use<'a> {
+    pub fn split_chain(&self, kernel: &mut Vec<u64>, user: &mut Vec<u64>) {
+        kernel.clear();
+        let wants_user = user.is_empty();
         let mut current = if self.in_kernel { context::KERNEL } else { context::USER };
-        self.chain.unwrap_or_default().iter().filter_map(move |word| {
-            if word >= context::FIRST {
-                current = word;
-                return None;
+        for word in self.chain.unwrap_or_default().iter() {
+            match (word, current) {
+                (context::FIRST.., _) => current = word,
+                (_, context::KERNEL) => kernel.push(word),
+                (_, context::USER) if wants_user => user.push(word),
+                _ => {}
             }
-            matches!(current, context::KERNEL | context::USER).then_some((word, current == context::KERNEL))
-        })
+        }
     }
 
     /// The user frames that the hardware's call stack gives. In the kernel, the last call's target

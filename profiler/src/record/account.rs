@@ -13,6 +13,10 @@ pub struct Account {
     pub quality: Quality,
     pub unwound_in_kernel: u64,
     pub file_bytes: u64,
+    /// Of the first event: what its samples stand for, its last period, and what it counted in all.
+    pub sampled: u64,
+    pub period: u64,
+    pub counted: Option<u64>,
     pub bpf_time: Option<Duration>,
     /// What else kept the recording from being complete.
     pub notes: Vec<String>,
@@ -51,7 +55,24 @@ impl Account {
     }
 
     pub fn problems(&self) -> Vec<String> {
-        [self.quality.problems(), self.notes.clone()].concat()
+        [self.quality.problems(), self.notes()].concat()
+    }
+
+    /// What reading the file would not tell.
+    pub fn notes(&self) -> Vec<String> {
+        // Each new thread starts with a whole period to go, and may take its parent's place in that.
+        let unsampled = self
+            .counted
+            .filter(|_| self.quality.lost == 0 && self.quality.throttled == 0)
+            .and_then(|counted| {
+                let missing = counted.saturating_sub(self.sampled);
+                (missing > counted / 10 && missing > self.period.saturating_mul(20))
+                    .then(|| share(missing, counted))
+            });
+        let unsampled = unsampled.map(|share| {
+            format!("{share} of {} has no samples, as threads ended before their first: raise -F, or record their cgroup with -G", self.events[0])
+        });
+        unsampled.into_iter().chain(self.notes.iter().cloned()).collect()
     }
 }
 

@@ -9,7 +9,8 @@ use std::rc::Rc;
 use hashbrown::HashMap;
 
 use crate::binary::build_id_cache::{BuildIdCache, Part};
-use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso};
+use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp};
+use crate::capture::kernel;
 use crate::machine::{Image, ImageId, Machine};
 use crate::perfdata::record::{FileId, Mmap};
 use crate::symbols::Functions;
@@ -36,7 +37,7 @@ impl MappedFile {
 
     pub fn table(&self) -> Option<&Table> {
         let build = || Table::of(&self.elf, || self.debug().cloned());
-        self.table.get_or_init(|| build().filter(|_| !self.elf.was_overwritten())).as_ref()
+        self.table.get_or_init(|| build().filter(|_| self.elf.is_intact())).as_ref()
     }
 
     pub fn functions(&self) -> &Functions {
@@ -60,7 +61,7 @@ pub struct Files {
 
 impl Files {
     /// Opens the mapping's file, and gives the mapping its build-id if the kernel did not.
-    pub fn open(&mut self, mmap: &mut Mmap, machine: &Machine) -> Option<Rc<MappedFile>> {
+    pub fn open(&mut self, mmap: &mut Mmap, time: u64, machine: &Machine) -> Option<Rc<MappedFile>> {
         let is_vdso = mmap.path == b"[vdso]" && mmap.start > u32::MAX.into();
         if !is_vdso && mmap.file == FileId::Unknown {
             return None;
@@ -70,17 +71,19 @@ impl Files {
             mmap.path = mmap.path.strip_suffix(b" (deleted)").unwrap_or(mmap.path);
         }
         let key = (mmap.path.into(), mmap.file);
-        let known = self.opened.get(&key).cloned();
-        let (id, file) = match known {
-            Some((id, file)) if !file.elf.was_overwritten() => (id, file),
-            _ => {
-                let file = MappedFile::new(if is_vdso { own_vdso()? } else { open_file(mmap, machine)? });
-                let id = match (file.elf.build_id, known.map_or(mmap.file, |(id, _)| next_generation(id))) {
-                    (Some(build), _) => FileId::Build(build),
-                    (None, inode) => inode,
+        let (id, file) = match self.opened.get(&key).filter(|(_, file)| file.elf.is_current()) {
+            Some(known) => known.clone(),
+            None => {
+                let elf = if is_vdso { own_vdso() } else { open_file(mmap, time, machine) };
+                let Some(elf) = elf else {
+                    // No file will match this, so that no later one can pass for the one that ran.
+                    mmap.file = stamped(mmap.file, 2);
+                    return None;
                 };
-                self.opened.insert(key, (id, file.clone()));
-                (id, file)
+                let id = elf
+                    .build_id
+                    .map_or(stamped(mmap.file, elf.metadata.as_ref().map_or(0, stamp)), FileId::Build);
+                self.opened.entry(key).insert((id, MappedFile::new(elf))).get().clone()
             }
         };
         mmap.file = id;
@@ -89,7 +92,7 @@ impl Files {
 
     pub fn assign(&mut self, image: ImageId, file: Rc<MappedFile>) {
         let known = self.by_image.entry(image).or_insert_with(|| file.clone());
-        if !Rc::ptr_eq(known, &file) && known.elf.was_overwritten() {
+        if !Rc::ptr_eq(known, &file) && !known.elf.is_intact() {
             *known = file;
         }
     }
@@ -100,21 +103,25 @@ impl Files {
     }
 }
 
-fn open_file(mmap: &Mmap, machine: &Machine) -> Option<Elf> {
+fn open_file(mmap: &Mmap, time: u64, machine: &Machine) -> Option<Elf> {
     let parent =
         |pid: &u32| machine.process(*pid).map(|process| process.parent).filter(|&parent| parent != 0);
     let relatives: Vec<u32> = std::iter::successors(parent(&mmap.pid), parent).take(ANCESTORS).collect();
     let path = Path::new(OsStr::from_bytes(mmap.path));
     // Through the thread, since the first one may have exited.
-    open_in_process(mmap.tid, &relatives, mmap.start..mmap.start + mmap.length, path, mmap.file).ok()
+    let elf =
+        open_in_process(mmap.tid, &relatives, mmap.start..mmap.start + mmap.length, path, mmap.file).ok()?;
+    // Without a build-id, only its age shows that it was not written over since. Time zero is before the recording.
+    let age = elf.metadata.as_ref().and_then(|about| about.modified().ok()?.elapsed().ok());
+    let is_newer =
+        time != 0 && age.is_some_and(|age| age.as_nanos() < kernel::now().saturating_sub(time).into());
+    (elf.build_id.is_some() || !is_newer).then_some(elf)
 }
 
-/// A file without a build-id that was written over in place must not pass for the one before it.
-fn next_generation(id: FileId) -> FileId {
-    match id {
-        FileId::Inode { major, minor, inode, generation } => {
-            FileId::Inode { major, minor, inode, generation: generation + 1 }
-        }
-        other => other,
+/// Puts a file's stamp into the half of its generation that the kernel leaves empty.
+fn stamped(mut id: FileId, stamp: u32) -> FileId {
+    if let FileId::Inode { generation, .. } = &mut id {
+        *generation |= u64::from(stamp) << 32;
     }
+    id
 }

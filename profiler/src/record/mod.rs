@@ -84,10 +84,10 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
             limits,
             &mut Queue { batches, spares, queued_bytes: &queued_bytes },
         );
-        let bpf_time = session.bpf_run_time();
+        let (bpf_time, counted) = (session.bpf_run_time(), session.first_event_count());
         drop(session);
         let (account, written) = worker.join().expect("the recorder does not panic");
-        (ending, (Account { bpf_time, ..account }, written))
+        (ending, (Account { bpf_time, counted, ..account }, written))
     });
     report(&account);
     // A command outlives a recording that failed.

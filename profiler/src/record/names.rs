@@ -91,7 +91,7 @@ impl NameCollector {
                 }
                 (_, Some(file)) => {
                     new.iter().for_each(|&offset| add(file.functions().at_offset(offset)));
-                    if file.elf.was_overwritten() {
+                    if !file.elf.is_intact() {
                         functions.clear();
                     }
                 }

@@ -78,8 +78,13 @@ impl Recorder {
         writer: Writer,
         cache: Option<BuildIdCache>,
     ) -> Self {
-        let account =
-            Account { events: specs.iter().map(|spec| spec.name.clone()).collect(), ..Account::default() };
+        // A millisecond, for a clock that never fires.
+        let period = if specs[0].attr.has(flag::FREQ) { 1_000_000 } else { specs[0].attr.sample_period };
+        let account = Account {
+            period,
+            events: specs.iter().map(|spec| spec.name.clone()).collect(),
+            ..Account::default()
+        };
         Self {
             writer,
             specs,
@@ -170,7 +175,7 @@ impl Recorder {
     }
 
     fn add_mapping(&mut self, origin: &Origin, mut mmap: Mmap) {
-        let file = self.files.open(&mut mmap, &self.machine);
+        let file = self.files.open(&mut mmap, origin.time, &self.machine);
         let record = Record::Mmap(mmap);
         self.machine.apply(origin.time, &record);
         record.write(origin, &mut self.records);
@@ -187,16 +192,10 @@ impl Recorder {
 
     fn add_perf_sample(&mut self, origin: &Origin, sample: Sample) {
         let Stack { kernel, user, .. } = &mut self.stack;
-        kernel.clear();
         user.clear();
-        for (address, in_kernel) in sample.frames() {
-            // The kernel's walk gives return addresses, and our files hold call sites.
-            if in_kernel {
-                kernel.push(address)
-            } else {
-                user.push(address.wrapping_sub((!user.is_empty()).into()))
-            }
-        }
+        sample.split_chain(kernel, user);
+        // The kernel's walk gives return addresses, and our files hold call sites.
+        user.iter_mut().skip(1).for_each(|address| *address = address.wrapping_sub(1));
         let end = match self.specs[origin.event].call_graph {
             CallGraph::Unwind { .. } => StackCopy::of_sample(&sample)
                 .map_or_else(|end| end, |copy| self.unwind(origin, &copy, sample.in_kernel)),
@@ -334,6 +333,10 @@ impl Recorder {
         let chain = has_stack.then(|| Words::native(chain));
         Record::Sample(Sample { chain, end: Some(end), ..sample }).write(origin, &mut self.records);
         self.account.quality.add_sample(end);
+        if origin.event == 0 {
+            (self.account.sampled, self.account.period) =
+                (self.account.sampled + sample.period, sample.period);
+        }
         self.writer.features.sample_times.get_or_insert([origin.time; 2])[1] = origin.time;
     }
 
@@ -362,7 +365,7 @@ impl Recorder {
             let Some(build) = self.machine.images.build_id_entry(image) else { continue };
             self.writer.features.build_ids.push(build);
             if let Some((cache, file)) =
-                self.cache.as_ref().zip(self.files.get(id).filter(|file| !file.elf.was_overwritten()))
+                self.cache.as_ref().zip(self.files.get(id).filter(|file| file.elf.is_intact()))
             {
                 cache_error = file.add_to_cache(cache, image).err().or(cache_error);
             }

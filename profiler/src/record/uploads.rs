@@ -180,8 +180,7 @@ impl Uploads {
         }
         let Some(view) = process.outdated.iter().find(|view| view.salt == salt) else { return Some(0) };
         frames.iter().position(|&address| {
-            let believed =
-                view.mappings.iter().filter(|mapping| (mapping.start..mapping.end).contains(&address));
+            let believed = view.mappings.iter().filter(|mapping| mapping.contains(address));
             believed
                 .into_iter()
                 .any(|believed| space.find(address).is_none_or(|actual| actual.contradicts(believed)))

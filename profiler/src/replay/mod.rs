@@ -15,7 +15,7 @@ use profiler_common::step::End;
 pub use self::filter::{Filter, TimeRanges};
 use self::tables::Tables;
 use self::unnamed::UnnamedTally;
-use crate::analysis::{Hit, Stacks};
+use crate::analysis::{Hit, RawStack, StackList, Stacks};
 use crate::binary::Locator;
 use crate::machine::{AddressSpace, CommId, ImageId, Machine};
 use crate::perfdata::extension::Extension;
@@ -63,8 +63,7 @@ pub struct Replay {
     tables: Tables,
     unnamed: UnnamedTally,
     damaged_records: u64,
-    /// The frames that unwinding a copy gave.
-    unwound: Vec<u64>,
+    raw: RawStack,
     batches: Receiver<Batch>,
     used: Sender<Batch>,
     reader: JoinHandle<Summary>,
@@ -106,7 +105,7 @@ impl Replay {
         Ok(Self {
             metadata,
             machine,
-            stacks: Stacks::new(),
+            stacks: Stacks::default(),
             symbolizer: Symbolizer::new(locator, kernel, detail),
             quality: Quality::default(),
             name,
@@ -115,7 +114,7 @@ impl Replay {
             tables: Tables::default(),
             unnamed: UnnamedTally::default(),
             damaged_records: 0,
-            unwound: Vec::new(),
+            raw: RawStack::default(),
             batches,
             used,
             reader,
@@ -151,14 +150,14 @@ impl Replay {
         true
     }
 
-    /// Plays all that is left, and symbolizes it.
-    pub fn for_each_sample(&mut self, mut take: impl FnMut(Hit)) {
+    /// Plays all that is left, and gives its stacks, symbolized.
+    pub fn for_each_sample(&mut self, mut take: impl FnMut(Hit)) -> StackList {
         while self.advance(|item| {
             if let Item::Sample(hit) = item {
                 take(hit)
             }
         }) {}
-        self.symbolize();
+        self.take_stacks()
     }
 
     #[inline]
@@ -170,7 +169,7 @@ impl Replay {
         let attr = &self.metadata.events[origin.event].attr;
         let empty = AddressSpace::default;
         let mut end = sample.end.unwrap_or(End::Unchecked);
-        self.unwound.clear();
+        self.raw.user.clear();
         if self.max_frames > 1 && attr.samples(PERF_SAMPLE_REGS_USER) && attr.samples(PERF_SAMPLE_STACK_USER)
         {
             let space = self.machine.space(origin.pid).cloned().unwrap_or_else(empty);
@@ -181,33 +180,25 @@ impl Replay {
                 Ok(copy) if copy.is_of_previous_program(sample.in_kernel, &space) => End::NoUserStack,
                 Ok(copy) => copy.unwind(
                     &mut self.tables.code(&space, &self.machine.images, self.symbolizer.locator()),
-                    &mut self.unwound,
+                    &mut self.raw.user,
                 ),
                 Err(end) => end,
             };
         } else if attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) != 0 {
-            self.unwound.extend(sample.branch_call_stack());
+            self.raw.user.extend(sample.branch_call_stack());
         }
         self.quality.add_sample(end);
 
-        let mut stack = self.stacks.begin(&mut self.machine, origin.pid, self.max_frames);
-        stack.push(sample.ip, sample.in_kernel, false);
-        let (mut saw_kernel, mut saw_user) = (false, false);
+        let RawStack { kernel, user, user_frames_return } = &mut self.raw;
         // perf's chains hold return addresses. Ours hold call sites, except in the kernel.
-        let user_frames_return = sample.end.is_none();
-        let own = sample.frames().filter(|&(_, in_kernel)| in_kernel || self.unwound.is_empty());
-        for (address, in_kernel) in own {
-            let is_caller = std::mem::replace(if in_kernel { &mut saw_kernel } else { &mut saw_user }, true);
-            // The first frame where the sample fell is the sample's own address again.
-            if is_caller || in_kernel != sample.in_kernel {
-                stack.push(address, in_kernel, is_caller && (in_kernel || user_frames_return));
-            }
-        }
-        self.unwound
-            .iter()
-            .skip((!sample.in_kernel).into())
-            .for_each(|&address| stack.push(address, false, false));
-        let stack = stack.finish(end);
+        *user_frames_return = sample.end.is_none() && user.is_empty();
+        sample.split_chain(kernel, user);
+        // The sample's own address is the leaf, whatever the chain says.
+        let own = if sample.in_kernel { &mut *kernel } else { &mut *user };
+        own.splice(..own.len().min(1), [sample.ip]);
+        kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
+        user.truncate(self.max_frames - kernel.len());
+        let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);
         Some(Hit {
             origin,
             comm,
@@ -221,7 +212,7 @@ impl Replay {
     /// Plays all that is left, and gives the images that its stacks pass through.
     pub fn sampled_images(&mut self) -> BTreeSet<ImageId> {
         while self.advance(drop) {
-            self.stacks.clear();
+            self.stacks.take_list();
         }
         self.stacks.sites().iter().filter_map(|site| site.image).collect()
     }
@@ -239,10 +230,11 @@ impl Replay {
         builds
     }
 
-    /// Gives frames to all sites so far.
-    pub fn symbolize(&mut self) {
+    /// The stacks of the samples since the last call. All their sites then have frames.
+    pub fn take_stacks(&mut self) -> StackList {
         self.symbolizer.resolve(&self.machine.images, self.stacks.sites());
         self.unnamed.add(&mut self.stacks, &self.symbolizer.names);
+        self.stacks.take_list()
     }
 
     /// Tells the user, once, all that was wrong or missing.

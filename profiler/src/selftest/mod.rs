@@ -83,15 +83,12 @@ fn whole_stacks() -> Result<()> {
         replay::Options::default(),
     )?;
     let mut stacks = Vec::new();
-    replay.for_each_sample(|hit| stacks.push(hit.stack));
+    let list = replay.for_each_sample(|hit| stacks.push(hit.stack));
     let names = &replay.symbolizer.names;
     let is_right = |&stack: &_| {
-        let functions = replay
-            .stacks
-            .get(stack)
-            .iter()
-            .map(|&site| &*names.function(names.outer_frame(site).function).name);
-        functions.take(3).eq(["leaf", "parent", "leafloop"]) && !replay.stacks.end(stack).is_cut()
+        let functions =
+            list.get(stack).iter().map(|&site| &*names.function(names.outer_frame(site).function).name);
+        functions.take(3).eq(["leaf", "parent", "leafloop"]) && !list.end(stack).is_cut()
     };
     let right = stacks.iter().filter(|stack| is_right(stack)).count();
     ensure!(

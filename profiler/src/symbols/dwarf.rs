@@ -2,21 +2,28 @@
 //!
 //! addr2line's own loader is not used, because it opens whatever path the DWARF names.
 
+use std::cell::OnceCell;
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
 use bytes::Bytes;
-use gimli::{AbbreviationsCacheStrategy, DwarfPackage, RunTimeEndian, SectionId};
+use gimli::{
+    AbbreviationsCacheStrategy, DW_FORM_ref_addr, DebugAranges, DebugInfo, DebugInfoOffset, DwarfPackage,
+    Reader as _, RunTimeEndian, Section, SectionId,
+};
 use rayon::prelude::*;
 
 use crate::binary::frame_info::{Slice, endian_of};
 use crate::binary::{Elf, Locator};
 
-/// All that a look-up reads. Leaving out the others saves unpacking them.
-const SECTIONS: [SectionId; 11] = [
+/// First, all that a look-up reads: leaving out the others saves unpacking them. Then those that a
+/// package's index has to fit.
+const READ_SECTIONS: usize = 10;
+const SECTIONS: [SectionId; 16] = [
     SectionId::DebugInfo,
     SectionId::DebugLine,
     SectionId::DebugStr,
@@ -28,12 +35,23 @@ const SECTIONS: [SectionId; 11] = [
     SectionId::DebugRngLists,
     SectionId::DebugStrOffsets,
     SectionId::DebugCuIndex,
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
+    SectionId::DebugTypes,
 ];
 
 type Reader = Slice<'static>;
 
 pub struct Dwarf {
-    context: Context<Reader>,
+    sections: Arc<gimli::Dwarf<Reader>>,
+    /// From `.debug_aranges`, in order: some code, and its index in `units`.
+    ranges: Vec<(Range<u64>, usize)>,
+    /// Each unit's offset, and a context for it alone. One for all units must first read each of them.
+    units: Vec<(DebugInfoOffset, OnceCell<Option<Box<Context<Reader>>>>)>,
+    has_unlisted_units: bool,
+    whole: OnceCell<Option<Context<Reader>>>,
     package: Option<DwarfPackage<Reader>>,
     runtime: Elf,
     /// Last, so that it outlives the readers above, which point into it.
@@ -55,7 +73,8 @@ impl Storage {
     fn load(&self, elf: &Elf, split: bool) -> impl Fn(SectionId) -> Result<Reader, gimli::Error> + use<> {
         let endian = elf.object().map_or(RunTimeEndian::Little, |object| endian_of(&object));
         let load = |id: &SectionId| elf.section(if split { id.dwo_name()? } else { id.name() });
-        let sections: Vec<Bytes> = SECTIONS.par_iter().map(|id| load(id).unwrap_or_default()).collect();
+        let wanted = if split { &SECTIONS[..] } else { &SECTIONS[..READ_SECTIONS] };
+        let sections: Vec<Bytes> = wanted.par_iter().map(|id| load(id).unwrap_or_default()).collect();
         // SAFETY: the bytes do not move, and are kept below until the `Dwarf` that reads them is
         // dropped. No reader leaves it, except as a borrow of it.
         let slices: Vec<&'static [u8]> =
@@ -63,7 +82,7 @@ impl Storage {
         self.0.lock().expect("nothing panics with this lock").extend(sections);
         move |id| {
             Ok(Slice::new(
-                SECTIONS.iter().position(|&known| known == id).map_or(&[], |index| slices[index]),
+                wanted.iter().position(|&known| known == id).map_or(&[], |index| slices[index]),
                 endian,
             ))
         }
@@ -78,24 +97,74 @@ impl Dwarf {
         if let Some(shared) = locator.supplementary(holder) {
             sections.load_sup(storage.load(&shared, false)).ok()?;
         }
-        sections.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
+        let (ranges, units) = index_units(&sections);
+        let mut headers = sections.units();
+        let has_unlisted_units = std::iter::from_fn(|| headers.next().ok()?).count() > units.len();
         // Units are looked up by their ids, so the package of another build gives nothing.
         let paths = [runtime, holder].map(|elf| elf.path.with_added_extension("dwp"));
         let package = locator.search(runtime, &paths, |_| true).and_then(|package| {
             let load = storage.load(&package, true);
-            DwarfPackage::load(&load, load(SectionId::DebugMacro).ok()?).ok()
+            DwarfPackage::load(&load, load(SectionId::EhFrame).ok()?).ok()
         });
         Some(Self {
-            context: Context::from_dwarf(sections).ok()?,
+            sections: Arc::new(sections),
+            ranges,
+            units: units.into_iter().map(|unit| (unit, OnceCell::new())).collect(),
+            has_unlisted_units,
+            whole: OnceCell::new(),
             package,
             runtime: runtime.clone(),
             storage,
         })
     }
 
+    fn context(&self, address: u64) -> Option<&Context<Reader>> {
+        let before = &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address)];
+        let listed = before.last().filter(|(range, _)| range.contains(&address));
+        let alone = listed.and_then(|&(_, unit)| {
+            let (offset, context) = &self.units[unit];
+            context.get_or_init(|| self.context_of_unit(*offset).map(Box::new)).as_deref()
+        });
+        alone.or_else(|| {
+            (listed.is_some() || self.has_unlisted_units).then_some(())?;
+            let all = || {
+                let mut sections = self.sections_with(self.sections.debug_info, self.sections.debug_aranges);
+                sections.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
+                Context::from_dwarf(sections).ok()
+            };
+            self.whole.get_or_init(all).as_ref()
+        })
+    }
+
+    /// `None` for a unit that may refer to another, as those from LTO and dwz do.
+    fn context_of_unit(&self, offset: DebugInfoOffset) -> Option<Context<Reader>> {
+        let header = self.sections.debug_info.header_from_offset(offset).ok()?;
+        let abbreviations = self.sections.abbreviations(&header).ok()?;
+        let mut in_order = (1..).map_while(|code| abbreviations.get(code)).peekable();
+        in_order.peek().filter(|_| self.sections.sup.is_none())?;
+        in_order
+            .all(|entry| entry.attributes().iter().all(|field| field.form() != DW_FORM_ref_addr))
+            .then_some(())?;
+        let all = *self.sections.debug_info.reader();
+        let unit =
+            Slice::new(all.slice().get(offset.0..)?.get(..header.length_including_self())?, all.endian());
+        Context::from_dwarf(self.sections_with(unit.into(), Slice::new(&[], all.endian()).into())).ok()
+    }
+
+    fn sections_with(
+        &self,
+        debug_info: DebugInfo<Reader>,
+        debug_aranges: DebugAranges<Reader>,
+    ) -> gimli::Dwarf<Reader> {
+        #[allow(deprecated, reason = "its successor is for owned sections")]
+        let copy = self.sections.borrow(|&section| section);
+        gimli::Dwarf { debug_info, debug_aranges, ..copy }
+    }
+
     /// Innermost first. Empty if the DWARF does not cover the address, or is damaged there.
     pub fn frames(&self, address: u64, locator: &Locator) -> Vec<DwarfFrame<'_>> {
-        let mut lookup = self.context.find_frames(address);
+        let Some(context) = self.context(address) else { return Vec::new() };
+        let mut lookup = context.find_frames(address);
         let frames = loop {
             match lookup {
                 LookupResult::Output(frames) => break frames,
@@ -146,4 +215,20 @@ impl Dwarf {
             Some(Arc::new(unit))
         })
     }
+}
+
+fn index_units(sections: &gimli::Dwarf<Reader>) -> (Vec<(Range<u64>, usize)>, Vec<DebugInfoOffset>) {
+    let (mut ranges, mut units, mut headers) = (Vec::new(), Vec::new(), sections.debug_aranges.headers());
+    while let Ok(Some(header)) = headers.next() {
+        let mut entries = header.entries();
+        let own = std::iter::from_fn(|| entries.next().ok()?)
+            .map(|entry| entry.range())
+            .filter(|range| range.begin < range.end);
+        ranges.extend(own.map(|range| (range.begin..range.end, units.len())));
+        units.push(header.debug_info_offset());
+    }
+    // Each unit that uses an inline function claims the one copy that the linker kept.
+    ranges.sort_by_key(|(range, _)| range.start);
+    ranges.dedup_by_key(|(range, _)| range.start);
+    (ranges, units)
 }

@@ -70,12 +70,12 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// The frames of each site, innermost first.
+    /// The frames of all sites, end to end: for each, its inlined calls and then its function.
     pub fn resolve<'a>(
         &'a self,
         context: Context<'a>,
         sites: impl Iterator<Item = Site>,
-    ) -> Vec<Vec<RawFrame<'a>>> {
+    ) -> Vec<RawFrame<'a>> {
         if context.image.kind == ImageKind::KernelGenerated {
             return generated_frames(context, sites);
         }
@@ -92,7 +92,8 @@ impl Resolver {
             if symbol.owner == module { Ok(unshift(symbol.range, shift)) } else { Err(Unnamed::NoSymbol) }
         };
         let function = |offset| self.function(context, offset, in_kallsyms);
-        let frames = sites.map(|site| {
+        let mut frames = Vec::new();
+        for site in sites {
             let call = site.offset.wrapping_sub(site.after_call.into());
             // An interrupt can return to a function's first instruction, which follows no call. In
             // the kernel that is far likelier than a call that ends the function before it.
@@ -102,11 +103,11 @@ impl Resolver {
                     .filter(|found| found.start == site.offset && padded(&found.name).is_none())
             };
             match (site.in_kernel && site.after_call).then(interrupted).flatten() {
-                Some(found) => self.frames(context, site, site.offset, Ok(found)),
-                None => self.frames(context, site, call, function(call)),
+                Some(found) => self.frames(context, site, site.offset, Ok(found), &mut frames),
+                None => self.frames(context, site, call, function(call), &mut frames),
             }
-        });
-        frames.collect()
+        }
+        frames
     }
 
     fn function<'a>(
@@ -145,7 +146,8 @@ impl Resolver {
         site: Site,
         offset: u64,
         function: Result<NamedRange<'a>, Unnamed>,
-    ) -> Vec<RawFrame<'a>> {
+        out: &mut Vec<RawFrame<'a>>,
+    ) {
         let mut outer = match function {
             Ok(found) if found.has_name() => match padded(&found.name).filter(|_| site.in_kernel) {
                 Some(name) => RawFrame::named(name.to_vec().into(), found.start.wrapping_add(found.size)),
@@ -164,7 +166,7 @@ impl Resolver {
         let files = files
             .filter(|files| !is_module || files.function(offset).is_some_and(|own| own.start == outer.start));
         let Some((files, address)) = files.and_then(|files| Some((files, files.address_of(offset)?))) else {
-            return vec![outer];
+            return out.push(outer);
         };
 
         let dwarf =
@@ -195,7 +197,7 @@ impl Resolver {
                 line: convert(level.line),
             })
         });
-        inlined.chain([outer]).collect()
+        out.extend(inlined.chain([outer]));
     }
 
     fn files(&self, context: Context) -> Result<&Files, Unnamed> {
@@ -226,7 +228,7 @@ impl<'a> RawFrame<'a> {
     }
 }
 
-fn generated_frames<'a>(context: Context<'a>, sites: impl Iterator<Item = Site>) -> Vec<Vec<RawFrame<'a>>> {
+fn generated_frames<'a>(context: Context<'a>, sites: impl Iterator<Item = Site>) -> Vec<RawFrame<'a>> {
     let Context { image, images, kernel, detail, .. } = context;
     let addresses: Vec<u64> = sites
         .map(|site| image.start.wrapping_add(site.offset.saturating_sub(site.after_call.into())))
@@ -238,7 +240,7 @@ fn generated_frames<'a>(context: Context<'a>, sites: impl Iterator<Item = Site>)
         line: line.map(|(file, number)| (file.into_bytes().into(), number)),
         ..RawFrame::named((&*image.path).into(), 0)
     };
-    lines.into_iter().map(|line| vec![frame(line)]).collect()
+    lines.into_iter().map(frame).collect()
 }
 
 fn padded(symbol: &[u8]) -> Option<&[u8]> {

@@ -16,6 +16,8 @@ use crate::perfdata::record::FileId;
 use crate::progress;
 use crate::text::printable;
 
+const SITES_AT_ONCE: usize = 64 << 10;
+
 /// What is wanted beyond the names of functions. Inlined calls and lines cost reading the DWARF.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Detail {
@@ -66,7 +68,14 @@ impl Symbolizer {
     }
 
     /// Gives frames to those of `sites` that have none yet.
-    pub fn resolve(&mut self, images: &Images, sites: &indexmap::set::Slice<Site>) {
+    pub fn resolve(&mut self, images: &Images, sites: &[Site]) {
+        // In portions, which bounds the memory for frames that are not numbered yet.
+        while self.names.sites.len() < sites.len() {
+            self.resolve_all(images, &sites[..sites.len().min(self.names.sites.len() + SITES_AT_ONCE)]);
+        }
+    }
+
+    fn resolve_all(&mut self, images: &Images, sites: &[Site]) {
         let first = self.names.sites.len();
         let mut by_image: Vec<Vec<usize>> = images.iter().map(|_| Vec::new()).collect();
         self.resolvers.resize_with(by_image.len(), Resolver::default);
@@ -93,18 +102,27 @@ impl Symbolizer {
             bar.inc(1);
             (&*indexes, frames)
         });
-        let resolved: Vec<_> = resolved.collect();
+        let mut resolved: Vec<_> = resolved.collect();
 
-        let unmapped = |index: usize| {
+        let unmapped = |&index: &usize| {
             let naming = Naming::Address(Unnamed::Unmapped);
-            (index, vec![RawFrame { naming, symbol: Cow::default(), start: sites[index].offset, line: None }])
+            RawFrame { naming, symbol: Cow::default(), start: sites[index].offset, line: None }
         };
-        let mapped = resolved.into_iter().flat_map(|(indexes, frames)| indexes.iter().copied().zip(frames));
+        resolved.push((&unnamed, unnamed.iter().map(unmapped).collect()));
         let (known_functions, mut symbols) = (names.functions.len(), Vec::new());
-        for (index, frames) in mapped.chain(unnamed.into_iter().map(unmapped)) {
-            let start = names.frames.len() as u32;
-            frames.into_iter().for_each(|frame| numbers.add_frame(names, sites[index], frame, &mut symbols));
-            names.sites[index] = (start, names.frames.len() as u32);
+        for (indexes, frames) in resolved {
+            let mut frames = frames.into_iter();
+            for &index in indexes {
+                let start = names.frames.len() as u32;
+                for frame in frames.by_ref() {
+                    let is_last = frame.naming != Naming::Inlined;
+                    numbers.add_frame(names, sites[index], frame, &mut symbols);
+                    if is_last {
+                        break;
+                    }
+                }
+                names.sites[index] = (start, names.frames.len() as u32);
+            }
         }
         names.functions[known_functions..].par_iter_mut().zip(symbols).for_each(|(function, symbol)| {
             function.name = match (function.naming, function.image) {

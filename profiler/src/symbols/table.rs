@@ -68,15 +68,18 @@ impl SymbolTable {
     /// The innermost symbol at `address`. Of aliases, the one that a programmer would have written.
     pub fn find(&self, address: u64) -> Option<&Symbol> {
         let before = &self.symbols[..self.symbols.partition_point(|symbol| symbol.start <= address)];
-        let start = before.iter().rev().take(NESTING).find(|symbol| address < symbol.end)?.start;
-        let aliases = self.symbols[before.partition_point(|symbol| symbol.start < start)..].iter();
-        aliases.take_while(|symbol| symbol.start == start).filter(|symbol| address < symbol.end).min_by_key(
-            |symbol| {
-                let name = self.name(symbol);
-                let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
-                (symbol.binding.saturating_sub(binding::WEAK), underscores, name.len(), symbol.binding, name)
-            },
-        )
+        let last = before.iter().rev().take(NESTING).position(|symbol| address < symbol.end)?;
+        let nearer = before[..before.len() - last].iter().rev();
+        let start = before[before.len() - last - 1].start;
+        let rank = |symbol: &Symbol| {
+            let name = self.name(symbol);
+            let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
+            (symbol.binding.saturating_sub(binding::WEAK), underscores, name.len(), symbol.binding, name)
+        };
+        nearer
+            .take_while(|symbol| symbol.start == start)
+            .filter(|symbol| address < symbol.end)
+            .min_by(|a, b| rank(a).cmp(&rank(b)))
     }
 
     pub fn by_name(&self, name: &[u8]) -> impl Iterator<Item = &Symbol> {

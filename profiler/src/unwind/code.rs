@@ -149,7 +149,17 @@ pub fn spans(elf: &Elf, object: &object::File, known: &Spans) -> Vec<Span> {
         tracer.paths.push_back((object.entry(), State { is_root: true, ..State::ON_ENTRY }));
     }
     tracer.paths.extend(function_starts(elf, object).map(|start| (start, State::ON_ENTRY)));
-    tracer.paths.extend(known.as_slice().iter().filter_map(|span| before_clone_syscall(elf, span)));
+    // These two searches touch each function, so they are kept to files that may hold libc.
+    if elf.section(".dynstr").is_none_or(|names| names.len() <= 1 || contains(&names, b"makecontext")) {
+        tracer.paths.extend(known.as_slice().iter().filter_map(|span| before_clone_syscall(elf, span)));
+        tracer.found.extend(
+            known
+                .as_slice()
+                .iter()
+                .filter_map(|span| before_start_context(elf, span))
+                .map(|span| (span.addresses.start, span)),
+        );
+    }
     tracer.run();
     tracer.search_gaps();
     tracer.run();
@@ -193,6 +203,13 @@ fn before_clone_syscall(elf: &Elf, span: &Span) -> Option<(u64, State)> {
         && rule.offset() == 8
         && code_at(elf, span.addresses.end).starts_with(&SYSCALL))
     .then_some((span.addresses.end, State::ON_ENTRY))
+}
+
+/// `makecontext` has a coroutine return to a function that begins `mov %rbx,%rsp`.
+fn before_start_context(elf: &Elf, span: &Span) -> Option<Span> {
+    let (start, code) = (span.addresses.start, code_at(elf, span.addresses.start));
+    let is_start = code.strip_prefix(&plt::ENDBR64).unwrap_or(code).starts_with(&[0x48, 0x89, 0xdc]);
+    is_start.then(|| Span { addresses: start.saturating_sub(1)..start, rule: Rule::COROUTINE_ROOT })
 }
 
 impl Tracer<'_> {

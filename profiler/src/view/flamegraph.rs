@@ -27,7 +27,7 @@ impl FlameGraph {
     pub fn new(replay: &mut Replay, wanted: Option<&str>) -> Result<Self> {
         let mut profile =
             Profile::new(replay.metadata.events.len(), Grouping { comm: true, ..Grouping::default() });
-        replay.for_each_sample(|hit| profile.add(hit));
+        let stacks = replay.for_each_sample(|hit| profile.add(hit));
         let (events, names, machine) = (&replay.metadata.events, &replay.symbolizer.names, &replay.machine);
         let sampled: Vec<usize> =
             (0..events.len()).filter(|&event| profile.totals[event].samples > 0).collect();
@@ -70,7 +70,7 @@ impl FlameGraph {
                 .entry(frame.function)
                 .or_insert_with(|| *by_name.entry(name_of(frame)).or_insert(frame))
         };
-        let tree = CallTree::new(profile.stacks_of(event), &replay.stacks, names, true, relabel);
+        let tree = CallTree::new(profile.stacks_of(event), &stacks, names, true, relabel);
         let names = tree.labels().map(|label| match label {
             Label::Frame(frame) => name_of(frame),
             Label::Cut => ("[cut]".to_owned(), ""),

@@ -72,7 +72,7 @@ impl Report {
             Grouping { comm: grouping.comm || !self.selection.comms.is_empty(), ..grouping },
         );
         let mut thread_names = ThreadNames::new();
-        replay.for_each_sample(|hit| {
+        let stacks = replay.for_each_sample(|hit| {
             profile.add(hit);
             if grouping.tid {
                 thread_names.insert((false, hit.origin.tid), hit.comm);
@@ -85,11 +85,9 @@ impl Report {
         });
         let (names, machine) = (&replay.symbolizer.names, &replay.machine);
         let totals = profile.totals.clone();
-        let tree_of =
-            |event| CallTree::new(profile.stacks_of(event), &replay.stacks, names, false, |frame| frame);
+        let tree_of = |event| CallTree::new(profile.stacks_of(event), &stacks, names, false, |frame| frame);
         let trees: Vec<_> = (0..totals.len()).map(tree_of).collect();
-        drop(profile);
-        replay.stacks.release();
+        drop((profile, stacks));
 
         if !self.quiet {
             self.write_preamble(replay.quality.lost_samples(), out)?;

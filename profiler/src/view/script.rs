@@ -1,21 +1,22 @@
 //! `script`: each sample as text, in perf's layout. Each site is formatted once.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use anyhow::Result;
 
 use super::script_fields::{self, Field, FieldChoice, Fields};
 use super::source_line;
-use crate::analysis::{Hit, Selection};
-use crate::machine::{CommId, ImageKind};
+use crate::analysis::{Hit, Selection, StackList};
+use crate::machine::ImageKind;
 use crate::perfdata::record::Origin;
 use crate::perfdata::sys::PERF_SAMPLE_CALLCHAIN;
 use crate::replay::{Item, Replay};
 use crate::symbols::{Detail, Frame, Naming, SiteId};
 
 /// Samples are symbolized this many at a time: enough to keep all cores busy, with bounded memory.
-const ITEMS_AT_ONCE: usize = 16 << 10;
-const WRITE_BYTES: usize = 128 << 10;
+const ITEMS_AT_ONCE: usize = 8 << 10;
+const WRITE_BYTES: usize = 64 << 10;
 
 pub struct Script {
     pub fields: Vec<FieldChoice>,
@@ -33,9 +34,28 @@ struct EventFormat {
     has_stacks: bool,
     /// With its padding and colon.
     name: String,
-    /// The text of all sites end to end, and where each one starts.
+}
+
+/// The text of some sites end to end, and where each one ends.
+#[derive(Default)]
+struct SiteTexts {
     text: Vec<u8>,
-    starts: Vec<usize>,
+    ends: Vec<usize>,
+}
+
+/// Some items, with the threads' names and the sites that are new with them.
+struct Stretch {
+    items: Vec<Item>,
+    stacks: StackList,
+    comms: Vec<String>,
+    /// By event.
+    sites: Vec<SiteTexts>,
+}
+
+struct Printer<'a> {
+    script: &'a Script,
+    /// By event.
+    formats: Vec<EventFormat>,
 }
 
 impl Script {
@@ -55,121 +75,55 @@ impl Script {
                 fields,
                 has_stacks: self.stacks && fields.has(Field::Ip) && event.attr.samples(PERF_SAMPLE_CALLCHAIN),
                 name: format!("{:>width$}: ", event.name),
-                text: Vec::new(),
-                starts: vec![0],
             },
         );
-        let (mut formats, mut items, mut text): (Vec<_>, Vec<_>, Vec<u8>) =
-            (formats.collect(), Vec::new(), Vec::new());
-        let mut has_more = true;
-        while has_more {
-            while has_more && items.len() < ITEMS_AT_ONCE {
-                has_more = replay.advance(|item| items.push(item));
-            }
-            replay.symbolize();
-            for item in items.drain(..) {
-                match item {
-                    Item::Sample(hit) => {
-                        self.write_sample(replay, &mut formats[hit.origin.event], &hit, &mut text)
-                    }
-                    Item::Lost { origin, comm, count } if self.lost_events => {
-                        self.write_start(replay, &formats[origin.event], &origin, comm, &mut text);
-                        writeln!(text, "PERF_RECORD_LOST lost {count}")?;
-                    }
-                    Item::Lost { .. } => {}
-                }
-                if text.len() >= WRITE_BYTES {
-                    out.write_all(&text)?;
-                    text.clear();
-                }
-            }
-            replay.stacks.clear();
-        }
-        Ok(out.write_all(&text)?)
+        let printer = Printer { script: self, formats: formats.collect() };
+        let (ready, stretches) = sync_channel(1);
+        // The next stretch is read and symbolized while this one is written.
+        std::thread::scope(|scope| {
+            scope.spawn(|| self.read(replay, &printer.formats, ready));
+            Ok(printer.write(stretches, out)?)
+        })
     }
 
-    fn write_sample(&self, replay: &Replay, format: &mut EventFormat, hit: &Hit, out: &mut Vec<u8>) {
-        let (names, sites, fields) = (&replay.symbolizer.names, replay.stacks.get(hit.stack), format.fields);
-        let leaf = names.function(names.outer_frame(sites[0]).function);
-        if fields == Fields::default()
-            || !self.selection.has_comm(hit.comm, &replay.machine)
-            || !self.selection.has_function(leaf, &replay.machine)
-        {
-            return;
+    fn read(&self, replay: &mut Replay, formats: &[EventFormat], ready: SyncSender<Stretch>) {
+        let (mut known_comms, mut known_sites) = (0, 0);
+        loop {
+            let mut items = Vec::new();
+            while items.len() < ITEMS_AT_ONCE && replay.advance(|item| items.push(item)) {}
+            let (stacks, is_last) = (replay.take_stacks(), items.len() < ITEMS_AT_ONCE);
+            items.retain(|item| self.shows(item, &stacks, replay));
+            let comms: Vec<_> = replay.machine.comm_names().skip(known_comms).map(str::to_owned).collect();
+            let sites = known_sites..replay.symbolizer.names.site_count();
+            (known_comms, known_sites) = (known_comms + comms.len(), sites.end);
+            let texts = formats.iter().map(|format| {
+                let mut texts = SiteTexts::default();
+                let wanted = sites.clone().filter(|_| format.fields.has(Field::Ip));
+                wanted.for_each(|site| self.format_site(replay, format, SiteId(site as u32), &mut texts));
+                texts
+            });
+            if ready.send(Stretch { items, stacks, comms, sites: texts.collect() }).is_err() || is_last {
+                return;
+            }
         }
-        self.write_start(replay, format, &hit.origin, hit.comm, out);
-        if fields.has(Field::Period) {
-            put_number(out, hit.period, 10, b' ');
-            out.push(b' ');
-        }
-        if fields.has(Field::Event) {
-            out.extend_from_slice(format.name.as_bytes());
-        }
-        if fields.has(Field::Address) {
-            put_hex(out, hit.address);
-        }
-        while format.starts.len() <= names.site_count() {
-            self.format_site(replay, format, SiteId(format.starts.len() as u32 - 1));
-        }
-        let text_of =
-            |site: SiteId| &format.text[format.starts[site.0 as usize]..format.starts[site.0 as usize + 1]];
-        if format.has_stacks {
-            out.push(b'\n');
-            sites.iter().for_each(|&site| out.extend_from_slice(text_of(site)));
-        } else if fields.has(Field::Ip) {
-            out.push(b' ');
-            put_hex(out, hit.ip);
-            out.extend_from_slice(text_of(sites[0]));
-        }
-        out.push(b'\n');
     }
 
-    fn write_start(
-        &self,
-        replay: &Replay,
-        format: &EventFormat,
-        origin: &Origin,
-        comm: CommId,
-        out: &mut Vec<u8>,
-    ) {
-        let has = |field| format.fields.has(field);
-        if has(Field::Comm) {
-            let comm = replay.machine.comm_name(comm);
-            put_padded(out, comm, if format.has_stacks { 0 } else { 16 }, b' ');
-            out.push(b' ');
-        }
-        if has(Field::Pid) || has(Field::Tid) {
-            put_number(out, if has(Field::Pid) { origin.pid } else { origin.tid }.cast_signed(), 5, b' ');
-            if has(Field::Pid) && has(Field::Tid) {
-                let start = out.len();
-                out.push(b'/');
-                put_number(out, origin.tid.cast_signed(), 0, b' ');
-                out.resize(out.len().max(start + 6), b' ');
-            }
-            out.push(b' ');
-        }
-        if has(Field::Cpu) {
-            out.push(b'[');
-            put_number(out, origin.cpu.unwrap_or(0), 3, b'0');
-            out.extend_from_slice(b"] ");
-        }
-        if has(Field::Time) {
-            let (unit, digits) = if self.nanoseconds { (1, 9) } else { (1000, 6) };
-            put_number(out, origin.time / 1_000_000_000, 5, b' ');
-            out.push(b'.');
-            put_number(out, origin.time % 1_000_000_000 / unit, digits, b'0');
-            out.extend_from_slice(b": ");
-        }
+    fn shows(&self, item: &Item, stacks: &StackList, replay: &Replay) -> bool {
+        let Item::Sample(hit) = item else { return self.lost_events };
+        let (names, machine) = (&replay.symbolizer.names, &replay.machine);
+        let leaf = || names.function(names.outer_frame(stacks.get(hit.stack)[0]).function);
+        self.selection.is_empty()
+            || (self.selection.has_comm(hit.comm, machine) && self.selection.has_function(leaf(), machine))
     }
 
     /// In a stack, a site is whole lines. Otherwise it is what follows the sample's address.
-    fn format_site(&self, replay: &Replay, format: &mut EventFormat, id: SiteId) {
+    fn format_site(&self, replay: &Replay, format: &EventFormat, id: SiteId, texts: &mut SiteTexts) {
         let (names, site) = (&replay.symbolizer.names, replay.stacks.sites()[id.0 as usize]);
         let image = site.image.map(|image| &replay.machine.images[image]);
         let outer = names.outer_frame(id);
         let holder = names.function(outer.function);
         let alone = [Frame { line: names.frames(id)[0].line, ..outer }];
-        let (out, fields) = (&mut format.text, format.fields);
+        let (out, fields) = (&mut texts.text, format.fields);
         for frame in if format.has_stacks { names.frames(id) } else { &alone } {
             let function = names.function(frame.function);
             if format.has_stacks {
@@ -202,7 +156,107 @@ impl Script {
                 out.push(b'\n');
             }
         }
-        format.starts.push(format.text.len());
+        texts.ends.push(texts.text.len());
+    }
+}
+
+impl Printer<'_> {
+    fn write(&self, stretches: Receiver<Stretch>, out: &mut dyn Write) -> io::Result<()> {
+        let (mut text, mut comms) = (Vec::new(), Vec::new());
+        // By event and site. Each stretch's texts stay where they are until the end.
+        let mut site_texts: Vec<Vec<&[u8]>> = vec![Vec::new(); self.formats.len()];
+        for mut stretch in stretches {
+            comms.append(&mut stretch.comms);
+            for (all, SiteTexts { text, ends }) in site_texts.iter_mut().zip(stretch.sites) {
+                let (text, mut start) = (&*Box::leak(text.into_boxed_slice()), 0);
+                all.extend(ends.into_iter().map(|end| &text[std::mem::replace(&mut start, end)..end]));
+            }
+            for item in &stretch.items {
+                match item {
+                    Item::Sample(hit) => {
+                        let sites = stretch
+                            .stacks
+                            .get(hit.stack)
+                            .iter()
+                            .map(|site| site_texts[hit.origin.event][site.0 as usize]);
+                        self.write_sample(hit, &comms[hit.comm.0 as usize], sites, &mut text);
+                    }
+                    Item::Lost { origin, comm, count } => {
+                        self.write_start(origin, &comms[comm.0 as usize], &mut text);
+                        writeln!(text, "PERF_RECORD_LOST lost {count}")?;
+                    }
+                }
+                if text.len() >= WRITE_BYTES {
+                    out.write_all(&text)?;
+                    text.clear();
+                }
+            }
+        }
+        out.write_all(&text)
+    }
+
+    fn write_sample<'t>(
+        &self,
+        hit: &Hit,
+        comm: &str,
+        mut sites: impl Iterator<Item = &'t [u8]>,
+        out: &mut Vec<u8>,
+    ) {
+        let format @ EventFormat { fields, .. } = &self.formats[hit.origin.event];
+        if *fields == Fields::default() {
+            return;
+        }
+        self.write_start(&hit.origin, comm, out);
+        if fields.has(Field::Period) {
+            put_number(out, hit.period, 10, b' ');
+            out.push(b' ');
+        }
+        if fields.has(Field::Event) {
+            out.extend_from_slice(format.name.as_bytes());
+        }
+        if fields.has(Field::Address) {
+            put_hex(out, hit.address);
+        }
+        if format.has_stacks {
+            out.push(b'\n');
+            sites.for_each(|text| out.extend_from_slice(text));
+        } else if fields.has(Field::Ip) {
+            out.push(b' ');
+            put_hex(out, hit.ip);
+            out.extend_from_slice(sites.next().unwrap_or_default());
+        }
+        out.push(b'\n');
+    }
+
+    fn write_start(&self, origin: &Origin, comm: &str, out: &mut Vec<u8>) {
+        let format = &self.formats[origin.event];
+        let has = |field| format.fields.has(field);
+        if has(Field::Comm) {
+            put_padded(out, comm, if format.has_stacks { 0 } else { 16 }, b' ');
+            out.push(b' ');
+        }
+        if has(Field::Pid) || has(Field::Tid) {
+            put_number(out, if has(Field::Pid) { origin.pid } else { origin.tid }.cast_signed(), 5, b' ');
+            if has(Field::Pid) && has(Field::Tid) {
+                let start = out.len();
+                out.push(b'/');
+                put_number(out, origin.tid.cast_signed(), 0, b' ');
+                out.resize(out.len().max(start + 6), b' ');
+            }
+            out.push(b' ');
+        }
+        if has(Field::Cpu) {
+            out.push(b'[');
+            put_number(out, origin.cpu.unwrap_or(0), 3, b'0');
+            out.extend_from_slice(b"] ");
+        }
+        if has(Field::Time) {
+            let (unit, digits) = if self.script.nanoseconds { (1, 9) } else { (1000, 6) };
+            put_number(out, origin.time / 1_000_000_000, 5, b' ');
+            out.push(b'.');
+            put_number(out, origin.time % 1_000_000_000 / unit, digits, b'0');
+            out.extend_from_slice(b": ");
+        }
     }
 }
 
@@ -221,6 +275,9 @@ fn put_hex(out: &mut Vec<u8>, number: u64) {
     put_hex_digits(out, number, 16);
 }
 
+#[inline]
 fn put_hex_digits(out: &mut Vec<u8>, number: u64, width: usize) {
-    write!(out, "{number:width$x}").expect("a Vec takes any bytes");
+    let digits = (number | 1).ilog2() as usize / 4 + 1;
+    out.resize(out.len() + width.saturating_sub(digits), b' ');
+    out.extend((0..digits).rev().map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]));
 }

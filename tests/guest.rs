@@ -1,0 +1,150 @@
+//! What needs a machine of its own: whole-machine targets, modules and sysctls. `cargo xtask guest` runs these.
+
+use crate::support::{Sandbox, assert_has};
+
+const WHOLE: &str = "have the stack: ... spin heavy|light work descend main ... _start";
+/// Makes the kernel spend its time in a module.
+const ZRAM: &str =
+    "modprobe zram; echo lz4hc >/sys/block/zram0/comp_algorithm; echo 64M >/sys/block/zram0/disksize
+    dd if=text of=/dev/zram0 bs=1M oflag=direct status=none";
+const UNLOAD: &str = "echo 1 >/sys/block/zram0/reset; modprobe -r zram; modprobe -r lz4hc lz4hc_compress";
+const IN_MODULE: &str = "LZ4HC_compress_generic* ([lz4hc_compress])";
+/// Installs the kernel's debug package for the command that follows.
+const WITH_DEBUG_PACKAGE: &str =
+    "unshare -m sh -c 'mount --bind $GUEST_KERNEL/usr/lib/debug /usr/lib/debug; exec \"$@\"' -";
+
+fn guest() -> Sandbox {
+    assert!(
+        std::env::var_os("GUEST_KERNEL").is_some(),
+        "this test changes the machine: run it with `cargo xtask guest`"
+    );
+    Sandbox::with_chain()
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn the_kernel_unwinds() {
+    let sandbox = guest();
+    let output = sandbox.ok("prof record -F 200 -e cpu-clock,task-clock -- unshare -pf prof record -o inner.data -F 200 ./chain 4000 500");
+    assert_eq!(output.stderr.matches("BPF program").count(), 2, "{}", output.stderr);
+    assert!(output.number_before("% were unwound in the kernel") > 50.0, "{}", output.stderr);
+    for flags in ["", "-i inner.data"] {
+        sandbox.samples(flags).expect(
+            "at least 99% of samples with leaf count have the stack: ... work descend{500} main ... _start",
+        );
+    }
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn hard_stacks_are_whole() {
+    guest();
+    for name in ["signal-handler", "realigned-stack", "assembly", "big-frames", "vfork"] {
+        crate::cases::run_case("stacks", name, "");
+    }
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn the_whole_machine_is_recorded_even_with_a_cpu_offline() {
+    let sandbox = guest();
+    sandbox.ok("cp chain early; ./early 60000 & echo 0 >/sys/devices/system/cpu/cpu1/online
+        trap 'echo 1 >/sys/devices/system/cpu/cpu1/online' EXIT
+        prof record -a -F 200 -- sh -c \"./chain 1000; kill $!; sleep 1\"; prof record -C 1 true 2>refusal || true");
+    let samples = sandbox.samples("");
+    samples
+        .expect(&format!("at least 50 samples of thread early {WHOLE}"))
+        .expect(&format!("at least 50 samples of thread chain {WHOLE}"));
+    samples
+        .expect("at least 20 samples of thread swapper")
+        .expect("at most 0 samples of thread swapper have the stack: * ...");
+    assert_eq!(samples.with_kernel_frame("[unknown] ([kernel.kallsyms])"), 0);
+    assert_has(&String::from_utf8(sandbox.read("refusal")).unwrap(), "CPU 1 is offline");
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn a_cpu_a_cgroup_and_a_user_each_leave_out_the_rest() {
+    let sandbox = guest();
+    sandbox.ok("cp chain other; taskset -c 0 ./other 600000 & mkdir /sys/fs/cgroup/chosen");
+    for (target, start) in [
+        ("-C 1", "taskset -c 1"),
+        ("-G chosen", "sh -c 'echo $$ >/sys/fs/cgroup/chosen/cgroup.procs; exec \"$@\"' -"),
+        ("-u nobody", "setpriv --reuid 65534"),
+    ] {
+        sandbox.ok(&format!("prof record -F 200 {target} -- {start} ./chain 700"));
+        sandbox
+            .samples("")
+            .expect(&format!("at least 50 samples of thread chain {WHOLE}"))
+            .expect("at most 0 samples of thread other");
+    }
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn a_module_that_comes_and_goes_is_named_and_has_lines() {
+    let sandbox = guest();
+    sandbox.write("load.sh", format!("{ZRAM}; sleep 1; {UNLOAD}; modprobe dm-mod"));
+    sandbox.ok("seq 1000000 >text; prof record -F 200 -- sh -e load.sh");
+    let samples = sandbox.samples("");
+    assert!(samples.with_kernel_frame(IN_MODULE) > 20 && samples.with_kernel_frame("* ([zram])") > 20);
+    let with_lines =
+        sandbox.ok(&format!("{WITH_DEBUG_PACKAGE} prof script --comms dd -F ip,sym,srcline")).stdout;
+    // vmlinux has the second, and KASLR has moved it.
+    for (function, file) in [("LZ4HC_compress_generic", "lz4hc_compress.c"), ("vfs_write", "read_write.c")] {
+        let lines: Vec<_> = with_lines
+            .split(&format!(" {function}"))
+            .skip(1)
+            .filter_map(|rest| rest.lines().nth(1))
+            .collect();
+        assert!(
+            lines.len() > 20 && lines.iter().all(|line| line.trim().starts_with(file)),
+            "{function}: {lines:?}"
+        );
+    }
+    assert!(!sandbox.ok("prof script -F ip,sym,srcline").stdout.contains("lz4hc_compress.c"));
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn modules_in_a_recording_of_perf_are_named_from_kallsyms_and_then_from_their_files() {
+    let sandbox = guest();
+    sandbox.ok(&format!("seq 1000000 >text; {ZRAM}; perf record -q -N -g -e cpu-clock -F 200 -- dd if=text of=/dev/zram0 bs=1M oflag=direct"));
+    assert_has(&sandbox.ok("prof kallsyms LZ4_compress_HC").stdout, "[lz4hc_compress]");
+    let loaded = sandbox.samples("").with_kernel_frame(IN_MODULE);
+    sandbox.ok(UNLOAD);
+    assert!(loaded > 20);
+    assert_eq!(sandbox.samples("").with_kernel_frame(IN_MODULE), loaded);
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn a_bpf_program_has_its_name_and_lines() {
+    let sandbox = guest();
+    sandbox.ok("clang-22 -target bpf -O2 -g -c $PROGRAMS/busy.bpf.c; bpftool prog load busy.bpf.o /sys/fs/bpf/busy; head -c 64 /dev/zero >packet
+        prof record -F 200 -- bpftool prog run pinned /sys/fs/bpf/busy data_in packet repeat 100000");
+    assert_has(&sandbox.ok("prof script -F ip,sym,srcline").stdout, "_busy\n  busy.bpf.c:");
+    sandbox.ok("rm /sys/fs/bpf/busy");
+    assert!(sandbox.samples("").with_kernel_frame("bpf_prog_*_busy") > 20);
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn hidden_kernel_addresses_give_one_message_and_no_names() {
+    let sandbox = guest();
+    let output = sandbox
+        .ok("echo 2 >/proc/sys/kernel/kptr_restrict; trap 'echo 0 >/proc/sys/kernel/kptr_restrict' EXIT
+        prof record -F 200 -- dd if=/dev/urandom of=/dev/null bs=1M count=20");
+    assert_eq!(output.stderr.matches("kptr_restrict").count(), 1, "{}", output.stderr);
+    let samples = sandbox.samples("");
+    assert!(samples.with_kernel_frame("*") > 5);
+    assert!(samples.all.iter().flat_map(|sample| &sample.kernel).all(|frame| frame.symbol == "[unknown]"));
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn a_user_whom_the_kernel_refuses_is_told_the_setting() {
+    let output = guest().run("cp $PROF own; chmod 777 .; setpriv --reuid 65534 ./own record true");
+    assert_eq!((output.status, output.stderr.lines().count()), (1, 1));
+    assert_has(&output.stderr, "lower kernel.perf_event_paranoid from 3");
+}

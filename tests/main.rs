@@ -1,0 +1,15 @@
+//! The real binary, against real programs and kernels. `cargo xtask test` installs what these need.
+
+#[macro_use]
+mod support;
+
+mod cases;
+mod chroot;
+mod errors;
+mod guest;
+mod kernel_fixtures;
+mod names;
+mod oracles;
+mod record;
+mod travel;
+mod views;
