@@ -41,5 +41,5 @@ fn without_proc_a_command_still_works() {
     needs!("root", "gcc", "unshare");
     let Some((record, samples)) = in_chroot(false) else { return };
     assert_whole_and_from_the_kernel(&record, &samples);
-    assert_eq!(record.stderr.matches("/proc").count(), 1, "{}", record.stderr);
+    assert_eq!(record.stderr.matches("mount /proc").count(), 1, "{}", record.stderr);
 }

@@ -38,8 +38,9 @@ fn the_kernel_unwinds() {
 #[test]
 #[ignore = "for a guest"]
 fn hard_stacks_are_whole() {
+    // Of the cases, those that leave out start-up, which emulation makes slow.
     guest();
-    for name in ["signal-handler", "realigned-stack", "assembly", "big-frames", "vfork"] {
+    for name in ["signal-handler", "assembly", "coroutine", "musl-signal", "vfork"] {
         crate::cases::run_case("stacks", name, "");
     }
 }
@@ -109,10 +110,10 @@ fn a_module_that_comes_and_goes_is_named_and_has_lines() {
 #[ignore = "for a guest"]
 fn modules_in_a_recording_of_perf_are_named_from_kallsyms_and_then_from_their_files() {
     let sandbox = guest();
-    sandbox.ok(&format!("seq 1000000 >text; {ZRAM}; perf record -q -N -g -e cpu-clock -F 200 -- dd if=text of=/dev/zram0 bs=1M oflag=direct"));
+    sandbox.ok(&format!("seq 1000000 >text; {ZRAM}; perf record -q --buildid-all -g -e cpu-clock -F 200 -- dd if=text of=/dev/zram0 bs=1M oflag=direct"));
     assert_has(&sandbox.ok("prof kallsyms LZ4_compress_HC").stdout, "[lz4hc_compress]");
     let loaded = sandbox.samples("").with_kernel_frame(IN_MODULE);
-    sandbox.ok(UNLOAD);
+    sandbox.ok(&format!("{UNLOAD}; rm -r ~/.debug"));
     assert!(loaded > 20);
     assert_eq!(sandbox.samples("").with_kernel_frame(IN_MODULE), loaded);
 }

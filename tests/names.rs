@@ -53,6 +53,15 @@ fn each_kind_of_stub_has_the_name_of_its_function() {
 }
 
 #[test]
+fn a_label_does_not_name_the_stripped_function_after_it() {
+    needs!("sampling", "gcc");
+    let sandbox = Sandbox::new();
+    sandbox.write("app.c", r#"asm(".globl label\nlabel: ret"); static void hidden(void) { for (volatile int i = 0; i < 100000000; i++) {} } int main(void) { hidden(); }"#);
+    sandbox.ok("gcc $CFLAGS -fno-toplevel-reorder -fno-asynchronous-unwind-tables app.c -o app; strip -x app; prof record ./app");
+    sandbox.samples("").expect("at least 10 samples").expect("never label");
+}
+
+#[test]
 fn stripped_go_has_its_lines() {
     needs!("sampling", "go");
     let sandbox = Sandbox::new();

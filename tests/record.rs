@@ -65,6 +65,26 @@ fn the_file_is_private_and_an_older_one_is_kept() {
 }
 
 #[test]
+fn output_goes_through_a_link_or_to_a_device() {
+    needs!("sampling");
+    let sandbox = Sandbox::new();
+    sandbox.ok("echo earlier >real; ln -s real link; prof record -o link true; test -L link; prof record -o /dev/null true");
+    assert!(sandbox.read("real").starts_with(b"PERFILE2") && sandbox.read("real.old") == b"earlier\n");
+    assert_has(&sandbox.run("prof flamegraph -i real --folded -o link").stderr, "is the recording itself");
+}
+
+#[test]
+fn inherited_signal_settings_hold() {
+    needs!("sampling");
+    let sandbox = Sandbox::new();
+    assert_eq!(
+        sandbox.run("nohup prof record -- sh -c 'sleep 1; exit 5' & sleep 0.5; kill -HUP $!; wait $!").status,
+        5
+    );
+    assert_eq!(sandbox.run("env --ignore-signal=CHLD prof record -- sh -c 'exit 5'").status, 5);
+}
+
+#[test]
 fn a_full_disk_leaves_a_readable_file_and_a_living_command() {
     needs!("root", "gcc", "unshare");
     let sandbox = Sandbox::with_chain();

@@ -30,6 +30,25 @@ fn the_cache_supplies_lines_after_a_rebuild() {
 }
 
 #[test]
+fn the_cache_keeps_the_richer_file_and_survives_cp() {
+    needs!("sampling", "gcc");
+    let sandbox = Sandbox::with_chain();
+    sandbox.ok("strip -o stripped chain; prof record ./stripped 50; prof record ./chain 100; cp /bin/true chain; rm stripped");
+    assert_has(&sandbox.ok(&format!("prof {WITH_LINES}")).stdout, "chain.c:14");
+}
+
+#[test]
+fn a_program_that_runs_from_memory_has_its_names() {
+    needs!("root", "gcc", "perl");
+    let sandbox = Sandbox::new();
+    sandbox.ok(r#"gcc $CFLAGS -Wl,--build-id=none $PROGRAMS/chain.c -o chain
+        prof record -- perl -e 'my $name = "m"; my $fd = syscall(319, $name, 0); system("cat chain >/proc/$$/fd/$fd"); exec "/proc/self/fd/$fd", 300'"#);
+    sandbox
+        .samples("--no-inline")
+        .expect("at least 250 samples have the stack: spin * work descend main ... _start");
+}
+
+#[test]
 fn an_archive_carries_lines_to_prof_and_names_to_perf() {
     needs!("sampling", "gcc", "perf", "bzip2");
     let sandbox = Sandbox::with_chain();

@@ -105,9 +105,7 @@ fn call_graphs_equal_those_of_perf() {
         ("spin", "--no-children -g flat,3"),
     ] {
         let [ours, theirs] = ["prof", "perf"].map(|tool| {
-            let lines = content(
-                &sandbox.ok(&format!("{tool} report --stdio --no-inline --max-stack 5 {flags}")).stdout,
-            );
+            let lines = content(&sandbox.ok(&format!("{tool} report --stdio --no-inline {flags}")).stdout);
             let below =
                 lines.into_iter().skip_while(|line| !line.ends_with(&format!("[.] {function}"))).skip(1);
             below.take_while(|line| !line.contains("[.]")).collect::<Vec<_>>()

@@ -17,6 +17,7 @@ pub struct Quality {
     lost_by_summary: u64,
     lost_side_band: u64,
     pub throttled: u64,
+    pub exits: u64,
 }
 
 impl Quality {
@@ -32,6 +33,7 @@ impl Quality {
             Record::Lost(lost) => (&mut self.lost, lost),
             Record::LostSamples(lost) => (&mut self.lost_by_summary, lost),
             Record::Extension(Extension::LostSideBand(lost)) => (&mut self.lost_side_band, lost),
+            Record::Exit(_) => (&mut self.exits, 1),
             Record::Throttle => (&mut self.throttled, 1),
             _ => return,
         };

@@ -4,7 +4,7 @@
 set -eu
 /busybox mkdir /bin /host /root-to-be
 /busybox --install -s /bin
-for module in /*.ko; do insmod "$module"; done
+for module in /*.ko; do [ ! -e "$module" ] || insmod "$module"; done
 mount -t virtiofs -o ro view /host
 mount -t tmpfs -o mode=755 root /root-to-be
 cd /root-to-be
@@ -40,6 +40,8 @@ mount -t proc proc proc
 mount -t sysfs sys sys
 mount -t devtmpfs dev dev
 mount -t cgroup2 cgroup sys/fs/cgroup
+# The kernel gives cgroups their perf events only once this has been written, as systemd does.
+echo +pids >sys/fs/cgroup/cgroup.subtree_control
 mount -t bpf bpf sys/fs/bpf
 mount -t virtiofs control control
 ln -s /proc/self/fd dev/fd

@@ -95,7 +95,7 @@ impl Kernel {
             cmd!(sh, "unshare -m sh -c {serve} - {view}"),
             cmd!(sh, "/usr/lib/qemu/virtiofsd --socket-path={control}.socket -o source={control}"),
         ];
-        let log = std::fs::File::create(scratch.join("console"))?;
+        let log = std::fs::File::create(scratch.join("servers"))?;
         let start =
             |server| Ok(Helper(std::process::Command::from(server).stderr(log.try_clone()?).spawn()?));
         let _servers = servers.into_iter().map(start).collect::<Result<Vec<_>>>()?;

@@ -15,6 +15,8 @@ use crate::private_cache::{make_private_folder, write_atomically};
 
 pub(super) const LINKS: &str = ".build-id";
 
+const MAX_COPY_BYTES: usize = 32 << 20;
+
 /// The files in the folder of one build.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Part {
@@ -58,8 +60,14 @@ impl BuildIdCache {
     /// Keeps `elf` as a part of the build that ran as `name`: by a hard link where that is possible.
     pub fn add(&self, name: &Path, part: Part, elf: &Elf) -> Result<()> {
         let id = elf.build_id.context("it has no build-id")?;
-        // Writing over a file in place changes its hard link too.
-        if Elf::open(&Root::Own, &self.path_of(id, part)).is_ok_and(|kept| kept.has_build_id(id)) {
+        // Writing over a file in place changes its hard link too, and stripping keeps its build-id.
+        let is_as_good = |kept: Elf| {
+            kept.has_build_id(id)
+                && [".symtab", ".debug_info"]
+                    .iter()
+                    .all(|name| kept.has_section(name) || !elf.has_section(name))
+        };
+        if Elf::open(&Root::Own, &self.path_of(id, part)).is_ok_and(is_as_good) {
             return Ok(());
         }
         let target = self.folder_for(name, id)?.join(part.file_name());
@@ -67,8 +75,10 @@ impl BuildIdCache {
         let is_same_file = |linked: fs::Metadata| {
             elf.metadata.as_ref().is_some_and(|own| (own.dev(), own.ino()) == (linked.dev(), linked.ino()))
         };
-        // A link would keep a set-id program usable after its upgrade.
-        let may_link = elf.metadata.as_ref().is_some_and(|about| about.mode() & 0o6000 == 0);
+        // A link would keep a set-id program usable after its upgrade. And unlike a package manager, a
+        // user may write over a file in place, so theirs are copied while that is cheap.
+        let may_link = elf.metadata.as_ref().is_some_and(|about| about.mode() & 0o6000 == 0)
+            && (elf.path.starts_with("/usr") || elf.bytes.len() > MAX_COPY_BYTES);
         let source = elf.root.outer_path(&elf.path);
         if may_link
             && fs::hard_link(source, &target).is_ok()

@@ -45,6 +45,8 @@ impl Debuginfod {
             .map(|url| Server { url: url.trim_end_matches('/').to_owned(), failed: false.into() });
         let cache = std::env::var_os("DEBUGINFOD_CACHE_PATH").map(PathBuf::from);
         let seconds = std::env::var("DEBUGINFOD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
+        let answer =
+            Duration::from_secs(seconds.map_or(DEFAULT_ANSWER_SECONDS, |seconds: u32| seconds.into()));
         #[allow(
             deprecated,
             reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build"
@@ -53,7 +55,8 @@ impl Debuginfod {
         let config = ureq::Agent::config_builder()
             .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(crypto).build())
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_recv_response(Some(Duration::from_secs(seconds.unwrap_or(DEFAULT_ANSWER_SECONDS))))
+            .timeout_recv_response(Some(answer))
+            .timeout_recv_body(Some(answer.saturating_mul(10)))
             .user_agent(concat!("prof/", env!("CARGO_PKG_VERSION")));
         Some(Self {
             servers: servers.collect(),

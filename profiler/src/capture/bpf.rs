@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
@@ -12,7 +12,7 @@ use memmap2::MmapRaw;
 use profiler_common::maps::{Counters, Settings};
 
 use super::tables::KernelTables;
-use super::{btf, maps};
+use super::{btf, kernel, maps};
 
 static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
 
@@ -44,6 +44,10 @@ impl Sampler {
             .iter()
             .map(|&cpu| Ok((cpu, maps::create_ring(options.ring_bytes)?)))
             .collect::<Result<Vec<_>>>()?;
+        ensure!(
+            !kernel::can_hang_on_user_reads(),
+            "reading stacks from BPF can hang this kernel; Linux 6.1.39 and 6.4 are safe"
+        );
         let settings = Settings {
             offsets: btf::kernel_offsets()?,
             ring_bytes: options.ring_bytes as u32,

@@ -46,8 +46,11 @@ impl Child {
             (pipe_with(PipeFlags::CLOEXEC)?, pipe_with(PipeFlags::CLOEXEC)?);
         // SAFETY: the child makes only calls that are safe after `fork`, and never returns.
         let pid = unsafe {
+            // If this is ignored, the kernel throws the child's exit status away.
+            let inherited = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             let pid = libc::fork();
             if pid == 0 {
+                libc::signal(libc::SIGCHLD, inherited);
                 libc::close(go.as_raw_fd());
                 // Rust's runtime ignores it, and that would be inherited.
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);

@@ -12,6 +12,7 @@ use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::sys::*;
 
 const DEFAULT_HZ: u64 = 999;
+const MIN_CLOCK_PERIOD: u64 = 10_000;
 /// The most that the kernel copies for one sample.
 pub const MAX_STACK_COPY: u32 = 65528;
 
@@ -46,7 +47,10 @@ impl FromStr for CallGraph {
         Ok(match text.split_once(',').map_or((text, None), |(mode, size)| (mode, Some(size))) {
             ("dwarf", size) => Self::Unwind { copy_bytes: size.map(parse_copy_bytes).transpose()? },
             ("fp", frames) => Self::FramePointers {
-                max_frames: frames.map(str::parse).transpose().context("bad number of frames")?,
+                max_frames: frames
+                    .map(|frames| frames.parse().map(std::num::NonZero::get))
+                    .transpose()
+                    .context("bad number of frames")?,
             },
             ("lbr", None) => Self::Lbr,
             ("none" | "no", None) => Self::None,
@@ -132,6 +136,15 @@ impl EventSpec {
                 "sampling at {limit} Hz, the most that kernel.perf_event_max_sample_rate allows"
             ));
             self.attr.sample_period = limit;
+        }
+        let is_clock =
+            self.attr.kind == PERF_TYPE_SOFTWARE && self.attr.config <= PERF_COUNT_SW_TASK_CLOCK.into();
+        if is_clock && !self.attr.has(flag::FREQ) && self.attr.sample_period < MIN_CLOCK_PERIOD {
+            notes.push(format!(
+                "sampling {} each {MIN_CLOCK_PERIOD} ns, the shortest period of the kernel's timer",
+                self.name
+            ));
+            self.attr.sample_period = MIN_CLOCK_PERIOD;
         }
         loop {
             match self.try_open(|_| {}) {

@@ -31,6 +31,22 @@ pub fn release() -> String {
     printable(rustix::system::uname().release().to_bytes()).into_owned()
 }
 
+/// Whether reading user memory from an interrupt can hang this kernel: from 5.19 on, that took a lock
+/// that the interrupted code might hold. Linux 6.4 mended it, and the stable 6.1 soon after.
+pub fn can_hang_on_user_reads() -> bool {
+    // Debian's release has no patch level, but its version does.
+    let version = printable(rustix::system::uname().version().to_bytes())
+        .split_once("Debian ")
+        .map(|(_, version)| version.to_owned());
+    is_unmended(&version.unwrap_or_else(release))
+}
+
+fn is_unmended(version: &str) -> bool {
+    let numbers: Vec<u32> =
+        version.split(['.', '-', '+', ' ']).take(3).map_while(|number| number.parse().ok()).collect();
+    matches!(numbers[..], [5, 19, ..] | [6, 0 | 2 | 3, ..] | [6, 1, 0..39])
+}
+
 pub fn has_proc() -> bool {
     std::path::Path::new("/proc/self/maps").exists()
 }
@@ -161,4 +177,10 @@ fn time_namespace_offset() -> i64 {
             .map(|(part, unit)| part * unit)
             .sum()
     })
+}
+
+#[test]
+fn kernels_that_can_hang_are_known_by_their_versions() {
+    assert!(["5.19.0-46-generic", "6.1.25-37.47.amzn2023.x86_64", "6.2.0"].into_iter().all(is_unmended));
+    assert!(!["5.15.0-100", "6.1.197-1 (2026-12-01)", "6.4.0", "7.3.0-fc"].into_iter().any(is_unmended));
 }

@@ -3,6 +3,7 @@
 use std::future::pending;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -25,6 +26,11 @@ const SIDE_BAND_PAUSE: Duration = Duration::from_millis(20);
 /// The time that a command has to act on a signal that it may have got along with us.
 const SIGNAL_GRACE: Duration = Duration::from_millis(300);
 
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// About the last SIGINT.
+static IS_FROM_TERMINAL: AtomicBool = AtomicBool::new(false);
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
     pub delay: Option<Duration>,
@@ -37,7 +43,7 @@ pub enum Ending {
     CommandExited,
     /// The time is up, or the target is gone.
     Complete,
-    /// SIGINT while we have the terminal, which then sent it to the command as well.
+    /// SIGINT from the terminal, which has sent it to the command as well.
     Keyboard,
     Signal,
     /// The consumer can take no more.
@@ -61,15 +67,16 @@ pub struct Live {
 struct Signals {
     interrupt: Signal,
     terminate: Signal,
-    hangup: Signal,
+    /// `None` under `nohup`.
+    hangup: Option<Signal>,
 }
 
 impl Signals {
     async fn next(&mut self) -> Ending {
         tokio::select! {
-            _ = self.interrupt.recv() => if has_terminal() { Ending::Keyboard } else { Ending::Signal },
+            _ = self.interrupt.recv() => if IS_FROM_TERMINAL.load(Ordering::Relaxed) { Ending::Keyboard } else { Ending::Signal },
             _ = self.terminate.recv() => Ending::Signal,
-            _ = self.hangup.recv() => Ending::Signal,
+            Some(()) = async { self.hangup.as_mut()?.recv().await } => Ending::Signal,
         }
     }
 }
@@ -80,12 +87,18 @@ impl Live {
         let _context = runtime.enter();
         // Past a limit on file size, a write must fail rather than kill us. The handler stays for good.
         drop(signal(SignalKind::from_raw(libc::SIGXFSZ))?);
-        let [interrupt, terminate, hangup] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
-        Ok(Self {
-            signals: Signals { interrupt: interrupt?, terminate: terminate?, hangup: hangup? },
-            runtime,
-        })
+        // SAFETY: the action only stores a flag.
+        unsafe {
+            signal_hook_registry::register_sigaction(libc::SIGINT, |info| {
+                IS_FROM_TERMINAL.store(info.si_code == libc::SI_KERNEL, Ordering::Relaxed)
+            })
+        }?;
+        let signals = Signals {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: (!is_ignored(libc::SIGHUP)).then(|| signal(SignalKind::hangup())).transpose()?,
+        };
+        Ok(Self { runtime, signals })
     }
 
     /// Starts sampling, unless the command's `execve` or the end of a delay is to do that.
@@ -154,10 +167,13 @@ impl Live {
                 tokio::select! {
                     biased;
                     () = exited(Some(&exit)) => break,
-                    () = until(deadline) => {
+                    () = until(deadline) => if std::mem::replace(&mut was_asked, true) {
+                        log::warn!("the command has not ended on SIGTERM: waiting for it, or for Ctrl-C");
+                        deadline = None;
+                    } else {
                         child.terminate();
-                        (deadline, was_asked) = (None, true);
-                    }
+                        deadline = Some(Instant::now() + PATIENCE);
+                    },
                     // A second signal leaves a command that ignores ours to itself.
                     next = self.signals.next() => if was_asked { return Ok(1) } else { ending = next },
                 }
@@ -198,7 +214,10 @@ async fn until(deadline: Option<Instant>) {
     }
 }
 
-fn has_terminal() -> bool {
-    // SAFETY: these calls only read the state of the process.
-    (0..=2).any(|descriptor| unsafe { libc::tcgetpgrp(descriptor) == libc::getpgrp() })
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: a zeroed `sigaction` is valid, and this only reads the current one into it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
 }

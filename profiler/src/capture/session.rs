@@ -261,6 +261,12 @@ impl Session {
                         Scope::Cgroup(_) => "a cgroup".to_owned(),
                         Scope::Everything => format!("all of CPU {cpu}"),
                     };
+                    let is_unready =
+                        matches!(scope, Scope::Cgroup(_)) && error.kind() == io::ErrorKind::NotFound;
+                    ensure!(
+                        !is_unready,
+                        "the cgroup has no perf events yet: enable any controller in the root's cgroup.subtree_control"
+                    );
                     return Err(explain(&error, spec)
                         .context(format!("cannot open the event {} on {place}", spec.name)));
                 }
@@ -481,6 +487,8 @@ fn sampling_attr(spec: &EventSpec, bpf_number: Option<u16>, ring_bytes: usize) -
         }
     }
     attr.sample_type |= PERF_SAMPLE_CALLCHAIN;
+    // Recent kernels refuse this to a user who may not sample the kernel, even if no sample would fall there.
+    attr.set(flag::EXCLUDE_CALLCHAIN_KERNEL, attr.has(flag::EXCLUDE_KERNEL) && bpf_number.is_none());
     attr
 }
 

@@ -24,6 +24,9 @@ pub struct Flamegraph {
     /// Write folded stacks instead of a picture
     #[arg(long)]
     folded: bool,
+    /// Record stacks, as prof does unless told `--call-graph none`
+    #[arg(short = 'g')]
+    stacks: bool,
     /// The heading of the picture
     #[arg(long, conflicts_with = "folded")]
     title: Option<String>,
@@ -47,6 +50,11 @@ impl Flamegraph {
         }
 
         let records = self.reading.records(true);
+        let is_input = !records
+            && path
+                .canonicalize()
+                .is_ok_and(|path| self.reading.input().canonicalize().is_ok_and(|input| input == path));
+        ensure!(!is_input, "{name} is the recording itself: name another output");
         // For a file, -e chooses among its events.
         let event = if records { None } else { self.reading.sampling.event.pop() };
         let title =
@@ -55,7 +63,13 @@ impl Flamegraph {
         let Opened { mut replay, status } = self.reading.open(global, records, detail, true)?;
         let graph = FlameGraph::new(&mut replay, event.as_deref());
         replay.finish();
-        let graph = graph?;
+        let graph = match graph {
+            Err(error) if status != 0 => {
+                log::error!("{error:#}");
+                return Ok(status);
+            }
+            graph => graph?,
+        };
         let write = |out: &mut dyn Write| {
             if self.folded {
                 graph.write_folded(out)

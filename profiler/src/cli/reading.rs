@@ -35,6 +35,12 @@ pub struct Reading {
     /// Leave out inlined functions, and so spare reading the DWARF
     #[arg(long)]
     no_inline: bool,
+    /// Read the file whoever owns it, as prof always does
+    #[arg(short, long)]
+    force: bool,
+    /// Show names as the source has them, as is the default
+    #[arg(long, overrides_with = "no_demangle")]
+    demangle: bool,
     /// Show symbols as the files have them
     #[arg(long)]
     no_demangle: bool,
@@ -94,7 +100,7 @@ pub fn without_letters(command: Command, flags: &[&str]) -> Command {
 
 pub fn open_input(path: &Path) -> Result<Input> {
     let name = printable_path(path).into_owned();
-    match File::open(path) {
+    match File::open(if name == "-" { "/dev/stdin".as_ref() } else { path }) {
         Ok(file) => Ok(Input { file, name }),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound && path == Path::new(DEFAULT_INPUT) => {
             bail!("there is no {name} here: make one with `prof record`, or name a file with -i")
@@ -115,6 +121,10 @@ pub struct Opened {
 }
 
 impl Reading {
+    pub fn input(&self) -> &Path {
+        self.input.as_deref().unwrap_or(DEFAULT_INPUT.as_ref())
+    }
+
     pub fn shows_inlined(&self) -> bool {
         !self.no_inline
     }
@@ -136,6 +146,7 @@ impl Reading {
         if let Some(folder) = &self.symfs {
             ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
         }
+        let path = self.input().to_owned();
         let mut options = Options {
             filter: Filter { times: self.time, ..Filter::default() },
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
@@ -155,7 +166,7 @@ impl Reading {
                 "flags for recording need something to record instead of a file: add `-- COMMAND`"
             );
             options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..options.filter };
-            (open_input(self.input.as_deref().unwrap_or(DEFAULT_INPUT.as_ref()))?, 0)
+            (open_input(&path)?, 0)
         };
         Ok(Opened { replay: Replay::start(input, options)?, status })
     }

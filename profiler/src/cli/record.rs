@@ -28,8 +28,8 @@ pub struct Record {
     /// Do not keep the sampled files in the build-id cache
     #[arg(short = 'N', long)]
     no_buildid_cache: bool,
-    /// Record the time, CPU and raw data of each sample, as prof always does
-    #[arg(short = 'R', long)]
+    /// Record the time, period, CPU and raw data of each sample, as prof always does
+    #[arg(short = 'R', long, short_aliases = ['T', 'P'], aliases = ["timestamp", "period", "sample-cpu"])]
     raw_samples: bool,
     /// Record stacks, as prof does unless told `--call-graph none`
     #[arg(short = 'g')]
@@ -106,6 +106,14 @@ impl Record {
         ensure!(
             !settings.command.is_empty() || !settings.target.is_empty(),
             "nothing to record: give a command (prof record -- COMMAND), a process (-p PID) or the machine (-a)"
+        );
+        let is_level = settings
+            .command
+            .first()
+            .is_some_and(|word| word.to_str().is_some_and(|word| word.parse::<u8>().is_ok()));
+        ensure!(
+            !is_level,
+            "a number is no command: a level of compression is written -z3, or --compression-level=3"
         );
         let mut output = Output::create(&self.output)?;
         let place = output.to_string();

@@ -54,7 +54,7 @@ pub struct Report {
     #[arg(short = 't', long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     field_separator: Option<String>,
     /// Count the records of each type instead
-    #[arg(long)]
+    #[arg(long, conflicts_with = "time")]
     stats: bool,
     /// Start with where and how the recording was made
     #[arg(long)]

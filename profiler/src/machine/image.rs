@@ -189,7 +189,7 @@ fn classify(mmap: &Mmap) -> ImageKind {
     }
     match &*path {
         "[vdso]" => ImageKind::Vdso,
-        _ if mmap.file.build_id().is_some() => ImageKind::File,
+        _ if mmap.file.is_known_elf() => ImageKind::File,
         path if ANONYMOUS.iter().any(|prefix| path.starts_with(prefix)) => ImageKind::Anonymous,
         path if path.starts_with('/') => ImageKind::File,
         _ => ImageKind::Special,

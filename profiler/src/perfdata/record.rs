@@ -183,6 +183,12 @@ impl FileId {
         };
     }
 
+    /// Whether the recorder saw an ELF file: by its build-id, or by the stamp in its generation.
+    pub fn is_known_elf(&self) -> bool {
+        matches!(self, Self::Build(_))
+            || matches!(self, Self::Inode { generation, .. } if generation >> 32 & 1 != 0)
+    }
+
     pub fn build_id(&self) -> Option<BuildId> {
         if let Self::Build(id) = self { Some(*id) } else { None }
     }

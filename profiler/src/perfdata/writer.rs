@@ -102,7 +102,10 @@ impl Writer {
         }
         const { assert!(features::COMPRESSED < 64, "our features fit the first word") };
         table.extend(bodies);
-        self.file.set_len(self.data_end)?;
+        // A write that failed may have left part of a record.
+        if self.file.metadata()?.len() > self.data_end {
+            self.file.set_len(self.data_end)?;
+        }
         self.file.write_all_at(&table, self.data_end)?;
         self.write_header(present)?;
         Ok(self.data_end + table.len() as u64)

@@ -61,16 +61,19 @@ impl Account {
     /// What reading the file would not tell.
     pub fn notes(&self) -> Vec<String> {
         // Each new thread starts with a whole period to go, and may take its parent's place in that.
-        let unsampled = self
-            .counted
-            .filter(|_| self.quality.lost == 0 && self.quality.throttled == 0)
-            .and_then(|counted| {
-                let missing = counted.saturating_sub(self.sampled);
-                (missing > counted / 10 && missing > self.period.saturating_mul(20))
-                    .then(|| share(missing, counted))
-            });
-        let unsampled = unsampled.map(|share| {
-            format!("{share} of {} has no samples, as threads ended before their first: raise -F, or record their cgroup with -G", self.events[0])
+        let missing = self.counted.map_or(0, |counted| counted.saturating_sub(self.sampled));
+        let is_notable = missing > self.sampled / 9 && missing > self.period.saturating_mul(20);
+        let unsampled = (is_notable && self.quality.lost == 0 && self.quality.throttled == 0).then(|| {
+            let cause = if missing <= self.period.saturating_mul(2 * self.quality.exits) {
+                "threads ended before their first: raise -F, or record their cgroup with -G"
+            } else {
+                "the machine could not take them so fast: record with a lower -F"
+            };
+            format!(
+                "{} of {} has no samples, as {cause}",
+                share(missing, missing + self.sampled),
+                self.events[0]
+            )
         });
         unsampled.into_iter().chain(self.notes.iter().cloned()).collect()
     }

@@ -28,7 +28,12 @@ pub struct MappedFile {
 
 impl MappedFile {
     fn new(elf: Elf) -> Rc<Self> {
-        Rc::new(Self { elf, debug: OnceCell::new(), table: OnceCell::new(), functions: OnceCell::new() })
+        let file = Self { elf, debug: OnceCell::new(), table: OnceCell::new(), functions: OnceCell::new() };
+        // A container's root goes away with its process.
+        if file.elf.root != Root::Own {
+            file.debug();
+        }
+        Rc::new(file)
     }
 
     fn debug(&self) -> Option<&Elf> {

@@ -2,6 +2,7 @@
 //! about itself, its modules, or the BPF programs that were loaded earlier.
 
 use std::cell::OnceCell;
+use std::time::{Duration, Instant};
 
 use crate::capture::kernel::{self, Module};
 use crate::machine::{Image, ImageKind, KERNEL_NAME, Machine};
@@ -10,6 +11,7 @@ use crate::perfdata::record::{FileId, Mmap, Record};
 use crate::symbols::{Kallsyms, Unnamed};
 
 const ANCHOR: &str = "_text";
+const MODULES_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct KernelCode {
@@ -18,6 +20,7 @@ pub struct KernelCode {
     loaded: Option<Kallsyms>,
     /// As of the last look at them.
     modules: Vec<Module>,
+    modules_read: Option<Instant>,
     /// Whether `loaded` was read since the last tick, so that reading it again would be futile.
     is_fresh: bool,
 }
@@ -84,9 +87,11 @@ impl KernelCode {
 
     /// Gives the records that unmap the modules that are gone, since others may take their place.
     pub fn forget_removed_modules(&mut self, machine: &Machine) -> Vec<Record<'static>> {
-        if self.modules.is_empty() {
+        if self.modules.is_empty() || self.modules_read.is_some_and(|then| then.elapsed() < MODULES_INTERVAL)
+        {
             return Vec::new();
         }
+        self.modules_read = Some(Instant::now());
         let now = kernel::modules();
         if now == self.modules {
             return Vec::new();
@@ -116,7 +121,7 @@ impl KernelCode {
 
     /// For when the kernel says that generated code has come or gone.
     pub fn outdate(&mut self) {
-        self.loaded = None;
+        (self.loaded, self.is_fresh) = (None, false);
     }
 
     /// The function at an offset of the kernel or a module.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::fs::File;
 use std::io::Seek;
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -21,7 +21,16 @@ pub struct Output {
 
 impl Output {
     pub fn create(path: &Path) -> Result<Self> {
+        // It is the file behind a link that makes way, never the link.
+        let target = if path.is_symlink() { path.canonicalize().ok() } else { None };
+        let (given, path) = (path, target.as_deref().unwrap_or(path));
         let create = || {
+            // Another user may have laid the link, to have root replace any file.
+            let owner =
+                given.symlink_metadata().ok().filter(|about| about.is_symlink()).map(|about| about.uid());
+            let is_trusted =
+                owner.is_none_or(|owner| owner == 0 || owner == rustix::process::geteuid().as_raw());
+            ensure!(is_trusted && !path.is_symlink(), "it is another user's link, or leads to no file");
             ensure!(path != Path::new("-"), "prof does not record to a pipe: name a file");
             match path.metadata().map(|about| about.file_type()) {
                 Ok(kind) if kind.is_char_device() => Ok((File::options().write(true).open(path)?, None)),
@@ -37,7 +46,7 @@ impl Output {
                 }
             }
         };
-        let (file, draft) = create().with_context(|| format!("cannot write to {}", printable_path(path)))?;
+        let (file, draft) = create().with_context(|| format!("cannot write to {}", printable_path(given)))?;
         Ok(Self { file, path: Some(path.to_owned()), draft })
     }
 

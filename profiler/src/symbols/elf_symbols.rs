@@ -56,7 +56,12 @@ impl Collector {
         file: &ElfFile<H>,
         code: &[Option<Range<u64>>],
     ) {
-        self.add_table(elf, file, file.elf_symbol_table(), code, true);
+        // `strip -x` leaves a table without the static functions.
+        let has_statics = file
+            .elf_symbol_table()
+            .iter()
+            .any(|symbol| symbol.st_type() == STT_FUNC && symbol.st_bind() == STB_LOCAL);
+        self.add_table(elf, file, file.elf_symbol_table(), code, has_statics);
         self.add_table(elf, file, file.elf_dynamic_symbol_table(), code, false);
     }
 

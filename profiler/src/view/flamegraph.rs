@@ -31,7 +31,10 @@ impl FlameGraph {
         let (events, names, machine) = (&replay.metadata.events, &replay.symbolizer.names, &replay.machine);
         let sampled: Vec<usize> =
             (0..events.len()).filter(|&event| profile.totals[event].samples > 0).collect();
-        ensure!(!sampled.is_empty(), "there are no samples to draw: record for longer, or with a higher -F");
+        ensure!(
+            !sampled.is_empty(),
+            "there are no samples to draw: none was recorded, or none passes the filters"
+        );
         let listed =
             || sampled.iter().map(|&event| events[event].name.as_str()).collect::<Vec<_>>().join(", ");
         let is_wanted = |name: &str| {
