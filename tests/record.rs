@@ -304,7 +304,7 @@ fn the_self_test_passes_for_root_and_picks_by_word() {
             .lines()
             .filter(|line| line.ends_with(": Ok") || line.ends_with(": Skip"))
             .count(),
-        11
+        12
     );
     assert_eq!(sandbox.ok("prof test -v btf").stdout.lines().count(), 2);
 }

@@ -8,10 +8,45 @@ use bytemuck::{Pod, Zeroable};
 pub struct Settings {
     pub offsets: KernelOffsets,
     pub ring_bytes: u32,
-    /// Only this user's threads are sampled, unless it is [`Self::ANY_UID`].
+    /// A program wakes user space each time that it has written so much to a ring.
+    pub wake_bytes: u32,
+    /// How many programs need working memory.
+    pub slots: u32,
+    /// Only this user's threads are recorded, unless it is [`Self::ANY_UID`].
     pub uid: u32,
     /// Non-zero when several events run the program: each then has its number in `attr.sig_data`.
     pub several_events: u32,
+    /// The bits of [`tracing`]. What follows is for the programs on tracepoints.
+    pub tracing: u32,
+    /// Non-zero when the targets are marked threads and their descendants. Otherwise they are all
+    /// threads but the recorder's, in one of so many cgroups if there are any.
+    pub follows_forks: u32,
+    pub own_pid: u32,
+    pub cgroups: u32,
+    /// Non-zero when [`Counters::is_left_out`] counts.
+    pub leaves_out_cpus: u32,
+}
+
+pub const MAX_CGROUPS: usize = 8;
+
+/// Which of a target's waits are recorded, and with what.
+pub mod tracing {
+    /// Those in a system call that may wait for a lock.
+    pub const USER_LOCKS: u32 = 1;
+    pub const ALL_WAITS: u32 = 2;
+    pub const PREEMPTION: u32 = 4;
+    pub const KERNEL_STACKS: u32 = 8;
+    pub const USER_STACKS: u32 = 16;
+}
+
+/// The bits of the byte that each thread id has.
+pub mod thread {
+    pub const TARGET: u8 = 1;
+    /// Its switch was recorded, and so must its next run be.
+    pub const OFF_CPU: u8 = 2;
+    /// It waits for a kernel lock that may sleep, or for one that spins.
+    pub const CONTENDING: u8 = 4;
+    pub const SPINNING: u8 = 8;
 }
 
 impl Settings {
@@ -33,6 +68,15 @@ pub struct KernelOffsets {
     pub pid_level: u32,
     pub pid_numbers: u32,
     pub event_sig_data: u32,
+    pub task_pid: u32,
+    pub task_flags: u32,
+    pub task_stack: u32,
+    pub task_sighand: u32,
+    pub mm_mmap_lock: u32,
+    pub sighand_siglock: u32,
+    pub mutex_owner: u32,
+    pub rwsem_owner: u32,
+    pub rt_mutex_owner: u32,
 }
 
 /// The element of the arrays that hold the unwind tables: one cache line of words.
@@ -86,5 +130,7 @@ pub struct Counters {
     pub lost_samples: u64,
     /// The time spent in the programs.
     pub nanoseconds: u64,
-    pub unused: [u64; 6],
+    /// Set by user space, for a CPU that is not among the chosen ones.
+    pub is_left_out: u64,
+    pub unused: [u64; 5],
 }

@@ -12,6 +12,82 @@ pub mod kind {
     pub const COPIED: u32 = 1;
     /// A [`super::StackPage`].
     pub const STACK_PAGE: u32 = 2;
+    /// A [`super::Mark`]: the thread runs again.
+    pub const RUN: u32 = 3;
+    /// A [`super::Mark`]: the thread's wait for a kernel lock is over.
+    pub const ACQUIRE: u32 = 4;
+}
+
+/// The values of [`Sample::event`] that are no perf event's number. A [`Detail`] comes before their frames.
+pub mod event {
+    pub const FIRST: u16 = 0xfff0;
+    pub const BLOCK: u16 = FIRST;
+    pub const PREEMPT: u16 = FIRST + 1;
+    /// The current thread wakes [`super::Detail::other`].
+    pub const WAKE: u16 = FIRST + 2;
+    /// It begins to wait for a kernel lock, [`super::Sample::period`] after the record's time.
+    pub const CONTEND: u16 = FIRST + 3;
+    /// From user space: it was blocked before tracing began.
+    pub const ASLEEP: u16 = FIRST + 4;
+}
+
+/// [`Detail::flags`] of a wake-up.
+pub mod wake {
+    pub const INTERRUPT: u32 = 1;
+    pub const EXITING: u32 = 2;
+}
+
+/// [`Detail::flags`] of a contention: the kernel's `LCB_F_*`, and which lock of the task it is.
+pub mod contention {
+    pub const SPIN: u32 = 1;
+    pub const READ: u32 = 2;
+    pub const WRITE: u32 = 4;
+    pub const RT: u32 = 8;
+    pub const PERCPU: u32 = 16;
+    pub const MUTEX: u32 = 32;
+    pub const MMAP_LOCK: u32 = 1 << 30;
+    pub const SIGLOCK: u32 = 1 << 31;
+    pub const ROLES: u32 = MMAP_LOCK | SIGLOCK;
+
+    #[inline(always)]
+    pub fn may_sleep(flags: u32) -> bool {
+        flags & SPIN == 0 || flags & MUTEX != 0
+    }
+}
+
+/// Numbers on x86-64.
+pub mod syscall {
+    pub const FCNTL: i64 = 72;
+    pub const FLOCK: i64 = 73;
+    pub const FUTEX: i64 = 202;
+    pub const FUTEX_WAITV: i64 = 449;
+    pub const FUTEX_WAKE: i64 = 454;
+    pub const FUTEX_WAIT: i64 = 455;
+    pub const FUTEX_REQUEUE: i64 = 456;
+    const SEMOP: i64 = 65;
+    const SEMTIMEDOP: i64 = 220;
+    const EPOLL_WAIT: i64 = 232;
+    const EPOLL_PWAIT: i64 = 281;
+
+    /// The calls in which the locks that prof knows wait. PostgreSQL's use semaphores and epoll.
+    #[inline(always)]
+    pub fn may_wait_for_lock(number: i64) -> bool {
+        matches!(
+            number,
+            FUTEX | FUTEX_WAIT | FUTEX_WAITV | FLOCK | FCNTL | SEMOP | SEMTIMEDOP | EPOLL_WAIT | EPOLL_PWAIT
+        )
+    }
+}
+
+/// The operations of `futex(2)`.
+pub mod futex {
+    pub const WAIT: u32 = 0;
+    pub const LOCK_PI: u32 = 6;
+    pub const WAIT_BITSET: u32 = 9;
+    pub const WAIT_REQUEUE_PI: u32 = 11;
+    pub const LOCK_PI2: u32 = 13;
+    pub const COMMAND: u32 = 0x7f;
+    pub const PRIVATE: u32 = 0x80;
 }
 
 /// The number of words in `struct pt_regs`.
@@ -51,3 +127,31 @@ pub struct StackPage {
     pub address: u64,
     pub bytes: [u8; PAGE_SIZE],
 }
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mark {
+    pub head: Head,
+    pub lock: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct Detail {
+    /// The system call that the thread is in, or a negative number.
+    pub syscall: i64,
+    /// Its first ones. For a contention, the first is the lock.
+    pub arguments: [u64; 3],
+    /// The address of the lock that a futex stands for, if that is another.
+    pub extra: u64,
+    pub cgroup: u64,
+    /// For a switch, the thread's state. See also [`wake`] and [`contention`].
+    pub flags: u32,
+    /// The thread that is woken, or that owns the lock.
+    pub other: u32,
+}
+
+pub const DETAIL_WORDS: usize = size_of::<Detail>() / 8;
+
+/// The state of a thread at its last switch.
+pub const TASK_DEAD: u32 = 0x80;

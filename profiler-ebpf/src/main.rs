@@ -2,13 +2,18 @@
 
 #![no_std]
 #![no_main]
-#![feature(asm_experimental_arch)]
+#![feature(asm_experimental_arch, core_intrinsics)]
+#![allow(internal_features, reason = "the BPF target has atomic additions only as an intrinsic")]
 
+mod contention;
 mod copy;
 mod maps;
+mod record;
 mod sample;
+mod target;
 mod task;
 mod verifier;
+mod wait;
 mod walk;
 
 // The helpers that read memory are only for programs with a GPL-compatible licence.

@@ -2,10 +2,10 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, RingBuf};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, CgroupArray, HashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use profiler_common::PAGE_SIZE;
-use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CHUNKS, Process, Settings, TableLine};
+use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CGROUPS, MAX_CHUNKS, Process, Settings, TableLine};
 
 use crate::walk::Scratch;
 
@@ -31,7 +31,7 @@ pub type Ring = RingBuf<(), PAGE_SIZE>;
 #[btf_map]
 pub static RINGS: ArrayOfMaps<Ring, 1> = ArrayOfMaps::new();
 
-/// By CPU. Not a per-CPU array, whose values may not be this large. The flag aligns it.
+/// By CPU and program. Not a per-CPU array, whose values may not be this large. The flag aligns it.
 #[btf_map]
 pub static SCRATCH: Array<Scratch, 1, MMAPABLE> = Array::new();
 
@@ -46,3 +46,10 @@ pub static TABLES: ArrayOfMaps<Array<TableLine, CHUNK_LINES, MMAPABLE>, MAX_CHUN
 /// By pid, as the recorder sees it.
 #[btf_map]
 pub static PROCESSES: HashMap<u32, Process, 8192, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+/// A byte of flags for each thread id, as the recorder sees them.
+#[btf_map]
+pub static THREADS: Array<[u8; 8], 1, MMAPABLE> = Array::new();
+
+#[btf_map]
+pub static CGROUPS: CgroupArray<MAX_CGROUPS> = CgroupArray::new();

@@ -1,12 +1,12 @@
-//! What the programs need to know about the running task, and whether it is a target.
+//! What the programs need to know about a task.
 
 use aya_ebpf::helpers::{
-    bpf_get_current_pid_tgid, bpf_get_current_task_btf, bpf_get_current_uid_gid, bpf_probe_read_kernel,
+    bpf_get_current_cgroup_id, bpf_get_current_pid_tgid, bpf_get_current_task_btf, bpf_probe_read_kernel,
     bpf_task_pt_regs,
 };
 use aya_ebpf::macros::raw_tracepoint;
-use aya_ebpf::programs::RawTracePointContext;
-use profiler_common::maps::Settings;
+use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
+use profiler_common::ring::{Detail, contention};
 use profiler_common::rule::register;
 use profiler_common::step::{End, Frame, pt_regs_index};
 
@@ -15,7 +15,11 @@ use crate::maps::setting;
 /// The size of `struct upid`, and the offset of its namespace.
 const UPID_BYTES: u64 = 16;
 const UPID_NAMESPACE: u64 = 8;
+/// Places in `struct pt_regs`, in words.
+const PT_REGS_ARGUMENTS: [u32; 5] = [14, 13, 12, 7, 9];
+const PT_REGS_SYSCALL: u32 = 15;
 const PT_REGS_CS: usize = 17;
+const PF_EXITING: u32 = 4;
 const USER32_CS: u16 = 0x23;
 
 /// The recorder's pid namespace: how deep it is nested, and its address.
@@ -25,17 +29,11 @@ static mut NAMESPACE: u64 = 0;
 /// Never attached: the recorder runs it once in its own context, before it enables any event.
 #[raw_tracepoint]
 pub fn learn_pid_namespace(_: RawTracePointContext) -> u32 {
-    let pid = Task::current().pid_struct();
+    let pid = pid_struct(Task::current().0 as u64);
     let level = u64::from(peek::<u32>(pid + u64::from(setting!(offsets.pid_level))));
     // SAFETY: no other program runs yet.
     unsafe { (NAMESPACE_LEVEL, NAMESPACE) = (level, peek(upid(pid, level) + UPID_NAMESPACE)) };
     0
-}
-
-#[inline(always)]
-pub fn is_target() -> bool {
-    let uid = setting!(uid);
-    uid == Settings::ANY_UID || uid == bpf_get_current_uid_gid() as u32
 }
 
 /// Reads kernel memory that the verifier has no type for. Gives zero for a bad address.
@@ -67,21 +65,102 @@ impl Task {
         Self(unsafe { bpf_get_current_task_btf() }.cast())
     }
 
+    /// A task that is an argument of a tracepoint.
+    #[inline(always)]
+    pub fn argument(context: &BtfTracePointContext, index: usize) -> Self {
+        Self(context.arg(index))
+    }
+
     /// The pid and tid of the current task as the recorder sees them; zero outside its namespace.
     #[inline(always)]
     pub fn ids(self) -> (u32, u32) {
-        // SAFETY: only written before any event is enabled.
-        let (level, namespace) = unsafe { (NAMESPACE_LEVEL, NAMESPACE) };
-        if level == 0 {
+        if is_in_first_namespace() {
             let both = bpf_get_current_pid_tgid();
             return ((both >> 32) as u32, both as u32);
         }
-        let number = |pid: u64| {
-            let deep_enough = u64::from(peek::<u32>(pid + u64::from(setting!(offsets.pid_level)))) >= level;
-            let upid = upid(pid, level);
-            if deep_enough && peek::<u64>(upid + UPID_NAMESPACE) == namespace { peek(upid) } else { 0 }
+        (Self::tid_at(self.leader().0 as u64), Self::tid_at(self.0 as u64))
+    }
+
+    #[inline(always)]
+    pub fn tid(self) -> u32 {
+        if is_in_first_namespace() {
+            field(self.0, setting!(offsets.task_pid))
+        } else {
+            Self::tid_at(self.0 as u64)
+        }
+    }
+
+    /// The same for a task that is only an address.
+    #[inline(always)]
+    pub fn tid_at(task: u64) -> u32 {
+        // SAFETY: only written before any event is enabled.
+        let (level, namespace) = unsafe { (NAMESPACE_LEVEL, NAMESPACE) };
+        let pid = pid_struct(task);
+        let deep_enough = u64::from(peek::<u32>(pid + u64::from(setting!(offsets.pid_level)))) >= level;
+        let upid = upid(pid, level);
+        if deep_enough && peek::<u64>(upid + UPID_NAMESPACE) == namespace { peek(upid) } else { 0 }
+    }
+
+    /// That of the current task.
+    #[inline(always)]
+    pub fn cgroup_id() -> u64 {
+        // SAFETY: the helper has no preconditions.
+        unsafe { bpf_get_current_cgroup_id() }
+    }
+
+    /// Negative outside a system call.
+    #[inline(always)]
+    pub fn syscall(self) -> i64 {
+        field(self.user_registers(), PT_REGS_SYSCALL * 8)
+    }
+
+    #[inline(always)]
+    pub fn system_call(self) -> Detail {
+        let registers = self.user_registers();
+        let argument = |index: usize| field(registers, PT_REGS_ARGUMENTS[index] * 8);
+        Detail {
+            syscall: field(registers, PT_REGS_SYSCALL * 8),
+            arguments: [argument(0), argument(1), argument(2)],
+            ..Detail::default()
+        }
+    }
+
+    #[inline(always)]
+    pub fn fifth_argument(self) -> u64 {
+        field(self.user_registers(), PT_REGS_ARGUMENTS[4] * 8)
+    }
+
+    #[inline(always)]
+    pub fn is_exiting(self) -> bool {
+        field::<u32>(self.0, setting!(offsets.task_flags)) & PF_EXITING != 0
+    }
+
+    #[inline(always)]
+    pub fn has_user_space(self) -> bool {
+        !self.mm().is_null()
+    }
+
+    /// Whether `address` is on the task's own kernel stack, and not on that of interrupts.
+    #[inline(always)]
+    pub fn has_on_stack(self, address: u64) -> bool {
+        // Its saved registers lie at the top.
+        field::<u64>(self.0, setting!(offsets.task_stack)) <= address
+            && address < self.user_registers() as u64
+    }
+
+    /// Which of the task's own locks this is, as a flag of [`contention`].
+    #[inline(always)]
+    pub fn role_of_lock(self, lock: u64) -> u32 {
+        let inside = |pointer: u32, offset: u32| {
+            peek::<u64>(self.0 as u64 + u64::from(pointer)) + u64::from(offset) == lock
         };
-        (number(self.leader().pid_struct()), number(self.pid_struct()))
+        if inside(setting!(offsets.task_mm), setting!(offsets.mm_mmap_lock)) {
+            contention::MMAP_LOCK
+        } else if inside(setting!(offsets.task_sighand), setting!(offsets.sighand_siglock)) {
+            contention::SIGLOCK
+        } else {
+            0
+        }
     }
 
     /// A value that changes with `execve`, and with each new process that gets this pid.
@@ -137,9 +216,15 @@ impl Task {
     fn leader(self) -> Self {
         Self(field(self.0, setting!(offsets.task_group_leader)))
     }
+}
 
-    #[inline(always)]
-    fn pid_struct(self) -> u64 {
-        peek(self.0 as u64 + u64::from(setting!(offsets.task_thread_pid)))
-    }
+#[inline(always)]
+fn pid_struct(task: u64) -> u64 {
+    peek(task + u64::from(setting!(offsets.task_thread_pid)))
+}
+
+#[inline(always)]
+fn is_in_first_namespace() -> bool {
+    // SAFETY: only written before any event is enabled.
+    unsafe { NAMESPACE_LEVEL == 0 }
 }

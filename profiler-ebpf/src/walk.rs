@@ -5,7 +5,7 @@
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
 use profiler_common::maps::{CHUNK_WORDS, MAX_MAPPINGS, Mapping, Process};
-use profiler_common::ring::Sample;
+use profiler_common::ring::{DETAIL_WORDS, Detail, Sample};
 use profiler_common::rule::{Rule, TOP_WORDS};
 use profiler_common::step::{End, Frame, Thread, pt_regs_index};
 use profiler_common::table::{Words, find_rule};
@@ -21,15 +21,16 @@ const WAYS: usize = 4;
 /// How many frames the tight loop takes between two calls of [`walk_on`].
 const RUN: u64 = 16;
 const TOP_BYTES: u64 = TOP_WORDS as u64 * 8;
-pub const MAX_WORDS: usize = MAX_KERNEL_FRAMES + MAX_USER_FRAMES;
+pub const MAX_WORDS: usize = DETAIL_WORDS + MAX_KERNEL_FRAMES + MAX_USER_FRAMES;
 
-/// One CPU's working memory. Sampling programs never interrupt each other, so it needs no claim.
+/// One program's working memory on one CPU.
 #[repr(C)]
 pub struct Scratch {
     pub bytes_since_wakeup: u64,
     /// How many of `words` are filled, and how many may be.
     pub used: u64,
     limit: u64,
+    pub first_user_word: u64,
     frame: Frame,
     registers: u64,
     /// The record under construction: this and `words`.
@@ -125,6 +126,14 @@ impl Scratch {
         self.sample.salt = process.salt;
         self.sample.end = End::TooDeep as u8;
         repeat(MAX_USER_FRAMES as u32, walk_on, &mut Walk { scratch: self, process });
+    }
+
+    /// Makes the first of `words` a detail, to be filled.
+    #[inline(always)]
+    pub fn begin_detail(&mut self) -> &mut Detail {
+        self.used = DETAIL_WORDS as u64;
+        // SAFETY: plain numbers, which fit and are aligned.
+        unsafe { &mut *self.words.as_mut_ptr().cast() }
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ mod analysis;
 mod binary;
 mod capture;
 pub mod cli;
+mod locks;
 mod machine;
 mod perfdata;
 mod private_cache;

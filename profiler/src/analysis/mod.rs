@@ -1,7 +1,9 @@
 //! Interned stacks, and what is computed on them. Nothing here reads or writes a file.
 
 mod branches;
+pub mod contention;
 mod profile;
+pub mod scheduling;
 mod selection;
 mod stacks;
 mod table;

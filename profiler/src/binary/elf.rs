@@ -155,6 +155,20 @@ impl Elf {
         Some(offset(addresses.start)..offset(addresses.end))
     }
 
+    /// The ELF address of data that lies `distance` after the start of a mapping of these offsets of code.
+    pub fn data_address(&self, mapped: Range<u64>, distance: u64) -> Option<u64> {
+        let code = self
+            .code
+            .iter()
+            .find(|segment| segment.offset < mapped.end && mapped.start < segment.offset + segment.size)?;
+        let address =
+            code.address.wrapping_add(mapped.start).wrapping_sub(code.offset).wrapping_add(distance);
+        self.object()?
+            .segments()
+            .any(|segment| address.wrapping_sub(segment.address()) < segment.size())
+            .then_some(address)
+    }
+
     /// The addresses and bytes of each executable segment.
     pub fn code_segments(&self) -> impl Iterator<Item = (u64, &[u8])> {
         self.code

@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Map, MapData, RingBuf};
-use aya::programs::{PerfEvent, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
+use aya::programs::{PerfEvent, Program, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use aya_log::EbpfLogger;
 use memmap2::MmapRaw;
 use profiler_common::maps::{Counters, Settings};
 
 use super::tables::KernelTables;
+use super::target::Target;
+use super::tracing::{Tracer, Tracing};
 use super::{btf, kernel, maps};
 
 static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
@@ -19,8 +21,10 @@ static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
 pub struct BpfOptions<'a> {
     pub cpus: &'a [u32],
     pub ring_bytes: usize,
-    pub uid: Option<u32>,
-    pub several_events: bool,
+    /// How many perf events may run the sampling program.
+    pub events: usize,
+    pub target: &'a Target,
+    pub tracing: &'a Tracing,
 }
 
 pub struct CpuRing {
@@ -31,13 +35,15 @@ pub struct CpuRing {
 
 pub struct Sampler {
     object: Ebpf,
+    pub tracer: Option<Tracer>,
     pub rings: Vec<CpuRing>,
     counters: MmapRaw,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
 }
 
 impl Sampler {
-    pub fn load(options: &BpfOptions) -> Result<(Self, KernelTables)> {
+    /// `notes` gets what this kernel cannot trace.
+    pub fn load(options: &BpfOptions, notes: &mut Vec<String>) -> Result<(Self, KernelTables)> {
         // This fails soonest, and most clearly, for a user who may not use BPF.
         let rings = options
             .cpus
@@ -51,9 +57,13 @@ impl Sampler {
         let settings = Settings {
             offsets: btf::kernel_offsets()?,
             ring_bytes: options.ring_bytes as u32,
-            uid: options.uid.unwrap_or(Settings::ANY_UID),
-            several_events: options.several_events.into(),
+            wake_bytes: options.ring_bytes as u32 / 4,
+            slots: 1,
+            uid: options.target.uid.unwrap_or(Settings::ANY_UID),
+            several_events: (options.events > 1).into(),
+            ..Settings::default()
         };
+        let settings = options.tracing.configure(settings, options.target)?;
         let slots = options.cpus.last().map_or(1, |last| last + 1);
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let mut object = loader()
@@ -65,7 +75,8 @@ impl Sampler {
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .override_global(aya_log::LEVEL, if is_verbose { &u8::MAX } else { &0u8 }, true)
             .map_max_entries("RINGS", slots)
-            .map_max_entries("SCRATCH", slots)
+            .map_max_entries("SCRATCH", slots * settings.slots)
+            .map_max_entries("THREADS", options.tracing.thread_elements())
             .map_max_entries("COUNTERS", slots)
             .load(OBJECT)?;
 
@@ -75,11 +86,14 @@ impl Sampler {
             take_map(&mut object, "PROCESSES")?.try_into()?,
         );
         // The updates wait rather than work, so the verifier runs meanwhile.
-        std::thread::scope(|scope| {
+        let tracer = std::thread::scope(|scope| {
             let updates =
                 [scope.spawn(|| maps::insert_all(&ring_slots, &rings)), scope.spawn(|| tables.grow_to(1))];
-            load_programs(&mut object)?;
-            updates.into_iter().try_for_each(|update| update.join().expect("an update does not panic"))
+            let tracer = load_programs(&mut object, options, notes)?;
+            updates
+                .into_iter()
+                .try_for_each(|update| update.join().expect("an update does not panic"))
+                .map(|()| tracer)
         })?;
 
         let rings = rings
@@ -93,12 +107,30 @@ impl Sampler {
             )?,
             logger: is_verbose.then(|| EbpfLogger::init(&mut object)).transpose()?,
             object,
+            tracer,
         };
+        for &cpu in options
+            .cpus
+            .iter()
+            .filter(|cpu| options.target.cpus.as_ref().is_some_and(|chosen| !chosen.contains(cpu)))
+        {
+            // SAFETY: the array has an element for each CPU, and no program that uses it is attached yet.
+            unsafe { (*sampler.counters.as_mut_ptr().cast::<Counters>().add(cpu as usize)).is_left_out = 1 };
+        }
         Ok((sampler, tables))
     }
 
     pub fn program(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.object.program("sample").context("the BPF object has no sampling program")?.fd()?.as_fd())
+    }
+
+    pub fn start_tracing(&mut self) -> Result<()> {
+        self.tracer.as_ref().map_or(Ok(()), |tracer| tracer.start(&mut self.object))
+    }
+
+    /// Gives the number of events that the programs missed.
+    pub fn stop_tracing(&mut self) -> Result<u64> {
+        self.tracer.as_mut().map_or(Ok(0), |tracer| tracer.stop(&mut self.object))
     }
 
     /// How long the programs have run, on the time of the threads that they sampled.
@@ -144,27 +176,42 @@ fn loader<'a>() -> EbpfLoader<'a> {
     std::thread::scope(|scope| scope.spawn(create).join()).expect("creating a loader does not panic")
 }
 
-fn load_programs(object: &mut Ebpf) -> Result<()> {
-    let with_log = |error: ProgramError| match error {
+fn load_programs(object: &mut Ebpf, options: &BpfOptions, notes: &mut Vec<String>) -> Result<Option<Tracer>> {
+    let learn = program::<RawTracePoint>(object, "learn_pid_namespace")?;
+    learn.load().map_err(with_verifier_log)?;
+    learn.test_run(RawTracePointRunOptions::new())?;
+    if options.events > 0 {
+        program::<PerfEvent>(object, "sample")?.load().map_err(with_verifier_log)?;
+    }
+    let load_tracer = || Tracer::load(object, options.tracing, &options.target.open_cgroups()?, notes);
+    (*options.tracing != Tracing::Nothing).then(load_tracer).transpose()
+}
+
+pub(super) fn with_verifier_log(error: ProgramError) -> anyhow::Error {
+    match error {
         ProgramError::LoadError { io_error, verifier_log } => {
             log::debug!("{verifier_log}");
             anyhow::Error::new(io_error).context("the kernel refuses prof's BPF program (-vv shows why)")
         }
         other => other.into(),
-    };
-    let learn: &mut RawTracePoint =
-        object.program_mut("learn_pid_namespace").context("a program is missing")?.try_into()?;
-    learn.load().map_err(with_log)?;
-    learn.test_run(RawTracePointRunOptions::new())?;
-    let sample: &mut PerfEvent = object.program_mut("sample").context("a program is missing")?.try_into()?;
-    sample.load().map_err(with_log)
+    }
 }
 
-fn take_map(object: &mut Ebpf, name: &str) -> Result<Map> {
+pub(super) fn program<'a, P>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
+where
+    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    Ok(object
+        .program_mut(name)
+        .with_context(|| format!("the BPF object has no program {name}"))?
+        .try_into()?)
+}
+
+pub(super) fn take_map(object: &mut Ebpf, name: &str) -> Result<Map> {
     object.take_map(name).with_context(|| format!("the BPF object has no map {name}"))
 }
 
-fn take_data(object: &mut Ebpf, name: &str) -> Result<MapData> {
+pub(super) fn take_data(object: &mut Ebpf, name: &str) -> Result<MapData> {
     let (Map::Array(data) | Map::ArrayOfMaps(data)) = take_map(object, name)? else {
         bail!("{name} is no array")
     };

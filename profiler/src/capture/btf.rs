@@ -37,6 +37,16 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         mm_start_stack: offset("mm_struct", "start_stack")?,
         pid_level: offset("pid", "level")?,
         pid_numbers: offset("pid", "numbers")?,
+        task_pid: offset("task_struct", "pid")?,
+        task_flags: offset("task_struct", "flags")?,
+        task_stack: offset("task_struct", "stack")?,
+        task_sighand: offset("task_struct", "sighand")?,
+        mm_mmap_lock: offset("mm_struct", "mmap_lock")?,
+        sighand_siglock: offset("sighand_struct", "siglock")?,
+        // With PREEMPT_RT, these two are made of the third, and contend as that.
+        mutex_owner: btf.offset("mutex", "owner").unwrap_or(0),
+        rwsem_owner: btf.offset("rw_semaphore", "owner").unwrap_or(0),
+        rt_mutex_owner: offset("rt_mutex_base", "owner")?,
         event_sig_data: offset("perf_event", "attr")? + std::mem::offset_of!(Attr, sig_data) as u32,
     })
 }

@@ -7,7 +7,7 @@ use super::event::{CallGraph, EventRequest, explain_refusal};
 use super::perf_event::{self, PerfEvent, Scope};
 use super::ring::PerfRing;
 use super::sysfs::Sysfs;
-use super::{btf, kernel};
+use super::{LockTracing, Target, Tracing, btf, kernel};
 
 /// Opens an event on ourselves. Each change that it would need is a failure.
 pub fn event(text: &str, call_graph: CallGraph) -> Result<()> {
@@ -37,8 +37,18 @@ pub fn btf() -> Result<()> {
 }
 
 pub fn bpf() -> Result<()> {
-    let options = BpfOptions { cpus: &[0], ring_bytes: 64 << 10, uid: None, several_events: false };
-    Sampler::load(&options)
+    load(&Tracing::Nothing)
+}
+
+/// Loads the programs for `prof lock`, and attaches none that records.
+pub fn lock_tracing() -> Result<()> {
+    load(&Tracing::Locks(LockTracing { kernel: true, ..LockTracing::default() }))
+}
+
+fn load(tracing: &Tracing) -> Result<()> {
+    let options =
+        BpfOptions { cpus: &[0], ring_bytes: 64 << 10, events: 1, target: &Target::default(), tracing };
+    Sampler::load(&options, &mut Vec::new())
         .map(drop)
         .context("it takes Linux 6.1 or later, and root or the capabilities BPF and PERFMON")
 }

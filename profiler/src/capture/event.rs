@@ -199,10 +199,10 @@ impl EventRequest {
         for list in lists {
             specs.extend(event_syntax::parse(list, self, Sysfs::get())?);
         }
-        ensure!(specs.len() <= u16::MAX.into(), "too many events");
+        ensure!(specs.len() <= profiler_common::ring::event::FIRST.into(), "too many events");
         for spec in &mut specs {
             spec.fit_to_machine(notes).map_err(|error| {
-                explain(&error, spec).context(format!("cannot open the event {}", spec.name))
+                explain(&error, &spec.attr).context(format!("cannot open the event {}", spec.name))
             })?;
         }
         Ok(specs)
@@ -210,8 +210,8 @@ impl EventRequest {
 }
 
 /// The likely cause of a refusal by `perf_event_open`, and its fix.
-pub(super) fn explain(error: &io::Error, spec: &EventSpec) -> anyhow::Error {
-    let is_hardware = matches!(spec.attr.kind, PERF_TYPE_HARDWARE | PERF_TYPE_HW_CACHE | PERF_TYPE_RAW);
+pub(super) fn explain(error: &io::Error, attr: &Attr) -> anyhow::Error {
+    let is_hardware = matches!(attr.kind, PERF_TYPE_HARDWARE | PERF_TYPE_HW_CACHE | PERF_TYPE_RAW);
     match error.raw_os_error() {
         Some(libc::EACCES | libc::EPERM) => explain_refusal(),
         Some(libc::ENOENT | libc::ENODEV) if is_hardware => {
@@ -220,14 +220,14 @@ pub(super) fn explain(error: &io::Error, spec: &EventSpec) -> anyhow::Error {
             )
         }
         Some(libc::ENOENT) => anyhow!("this kernel does not have it"),
-        Some(libc::EOPNOTSUPP) if spec.attr.precise_ip() > 0 => {
+        Some(libc::EOPNOTSUPP) if attr.precise_ip() > 0 => {
             anyhow!("it cannot be that precise: use :P for the most that it can")
         }
         Some(libc::EOPNOTSUPP) => anyhow!("its source can count, but not sample"),
-        Some(libc::ENOSPC) if spec.attr.kind == PERF_TYPE_BREAKPOINT => {
+        Some(libc::ENOSPC) if attr.kind == PERF_TYPE_BREAKPOINT => {
             anyhow!("all breakpoint registers are taken")
         }
-        Some(libc::EINVAL) if spec.attr.kind == PERF_TYPE_BREAKPOINT => {
+        Some(libc::EINVAL) if attr.kind == PERF_TYPE_BREAKPOINT => {
             anyhow!(
                 "the CPU cannot watch that: the address must be a multiple of the length, and x86 has w, rw and x, but no r"
             )

@@ -26,6 +26,8 @@ const SIDE_BAND_PAUSE: Duration = Duration::from_millis(20);
 /// The time that a command has to act on a signal that it may have got along with us.
 const SIGNAL_GRACE: Duration = Duration::from_millis(300);
 
+/// Locks are named from /proc, which has a process only while it lives.
+const TRACING_POLL: Duration = Duration::from_millis(25);
 const PATIENCE: Duration = Duration::from_secs(1);
 
 /// About the last SIGINT.
@@ -50,12 +52,22 @@ pub enum Ending {
     Refused,
 }
 
+/// When a batch was taken.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Moment {
+    Any,
+    /// About twice a second.
+    Tick,
+    /// With the time at which recording stopped.
+    End(u64),
+}
+
 /// The consumer of a live session's batches.
 pub trait Drained {
     /// A batch to fill, or `None` if the consumer is so far behind that the rings must wait.
     fn spare(&mut self) -> Option<Batch>;
-    /// `is_tick` comes about twice a second. Returns whether to go on.
-    fn take(&mut self, batch: Batch, is_tick: bool) -> bool;
+    /// Returns whether to go on.
+    fn take(&mut self, batch: Batch, moment: Moment) -> bool;
 }
 
 /// From its creation on, signals no longer end the process.
@@ -101,9 +113,9 @@ impl Live {
         Ok(Self { runtime, signals })
     }
 
-    /// Starts sampling, unless the command's `execve` or the end of a delay is to do that.
-    pub fn start(&self, session: &Session, limits: Limits) -> Result<()> {
-        if session.starts_on_exec || limits.delay.is_some() { Ok(()) } else { session.set_sampling(true) }
+    /// Starts recording, unless the end of a delay is to do that.
+    pub fn start(&self, session: &mut Session, limits: Limits) -> Result<()> {
+        if limits.delay.is_some() { Ok(()) } else { session.start() }
     }
 
     pub fn run(
@@ -136,13 +148,17 @@ impl Live {
                     () = until(end) => return Ok(Ending::Complete),
                     () = until(start) => {
                         start = None;
-                        session.set_sampling(true)?;
+                        session.start()?;
                         false
                     }
                     _ = ticks.tick() => true,
                     () = wake.notified() => false,
+                    () = sleep(TRACING_POLL), if session.is_tracing() => false,
                 };
-                if consumer.spare().is_some_and(|spare| !consumer.take(session.take_batch(spare), is_tick)) {
+                if consumer.spare().is_some_and(|spare| {
+                    !consumer
+                        .take(session.take_batch(spare), if is_tick { Moment::Tick } else { Moment::Any })
+                }) {
                     return Ok(Ending::Refused);
                 }
                 if is_tick && session.target.has_ended() {
@@ -150,7 +166,8 @@ impl Live {
                 }
             }
         })?;
-        consumer.take(session.take_last_batch()?, true);
+        let (batch, end) = session.take_last_batch()?;
+        consumer.take(batch, Moment::End(end));
         Ok(ending)
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use hashbrown::HashSet;
 use profiler_common::ring::Head;
 use rustix::process::{Resource, Rlimit};
@@ -14,8 +14,9 @@ use super::perf_event::{self, PerfEvent, Scope};
 use super::ring::PerfRing;
 use super::sysfs::Sysfs;
 use super::tables::KernelTables;
-use super::target::Target;
-use super::{kernel, snapshot};
+use super::target::{Target, TargetThread};
+use super::tracing::{Tracer, Tracing};
+use super::{kernel, sleeper, snapshot};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::events::{Event, Events};
 use crate::perfdata::order::Batch;
@@ -63,10 +64,11 @@ impl Source {
 
 pub struct SessionOptions {
     pub specs: Vec<EventSpec>,
+    pub tracing: Tracing,
     pub target: Target,
     /// The command, which is the target if `target` is empty. It has not called `execve` yet.
     pub command_pid: Option<u32>,
-    /// Whether sampling starts only at [`Session::set_sampling`], even for a command.
+    /// Whether sampling starts only at [`Session::start`], even for a command.
     pub delayed: bool,
     pub ring_bytes: Option<usize>,
     pub use_bpf: bool,
@@ -95,13 +97,15 @@ pub struct Session {
     bpf_events: Vec<PerfEvent>,
     pub tables: Option<KernelTables>,
     pending: Batch,
-    pub(super) starts_on_exec: bool,
+    pub starts_on_exec: bool,
+    /// Events that the kernel kept from our programs, since those were running already.
+    pub missed: u64,
 }
 
 impl Session {
     /// `notes` gets what the user should know about how it had to be done.
     pub fn open(options: SessionOptions, notes: &mut Vec<String>) -> Result<Self> {
-        let SessionOptions { specs, target, command_pid, delayed, ring_bytes, use_bpf } = options;
+        let SessionOptions { specs, tracing, target, command_pid, delayed, ring_bytes, use_bpf } = options;
         let target = target.checked()?;
         let command_pid = command_pid.filter(|_| target.is_empty());
         let limit = rustix::process::getrlimit(Resource::Nofile);
@@ -112,17 +116,30 @@ impl Session {
         let share = (ALL_RINGS_BYTES / cpus.len().max(1).next_power_of_two())
             .clamp(*RING_BYTES.start(), *RING_BYTES.end());
         let unwinds = |spec: &EventSpec| matches!(spec.call_graph, CallGraph::Unwind { .. });
-        let bpf = (use_bpf && specs.iter().any(unwinds)).then(|| {
-            let ring_bytes = ring_bytes.unwrap_or(share.min(BPF_RING_BYTES));
-            Sampler::load(&BpfOptions {
-                cpus: &cpus,
-                ring_bytes,
-                uid: target.uid,
-                several_events: specs.len() > 1,
-            })
-        });
-        let (sampler, tables) =
-            bpf.and_then(|loaded| loaded.map_err(|error| notes.push(explain_fallback(&error))).ok()).unzip();
+        let traces = tracing != Tracing::Nothing;
+        let bpf_ring_bytes = ring_bytes.unwrap_or(if traces { 2 * share } else { share.min(BPF_RING_BYTES) });
+        let options = BpfOptions {
+            cpus: &cpus,
+            ring_bytes: bpf_ring_bytes,
+            events: specs.len(),
+            target: &target,
+            tracing: &tracing,
+        };
+        let (sampler, tables) = match (use_bpf && (traces || specs.iter().any(unwinds)))
+            .then(|| Sampler::load(&options, notes))
+        {
+            Some(Ok(loaded)) => Some(loaded),
+            Some(Err(error)) if traces => bail!("cannot trace waits: {}", explain_bpf(&error)),
+            Some(Err(error)) => {
+                notes.push(format!(
+                    "unwinding copies of the stack, which costs more and cuts deep stacks: {}",
+                    explain_bpf(&error)
+                ));
+                None
+            }
+            None => None,
+        }
+        .unzip();
         let uses_bpf = |spec: &EventSpec| sampler.is_some() && unwinds(spec);
 
         let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES, |_| 1)?;
@@ -162,6 +179,7 @@ impl Session {
             tables,
             pending,
             starts_on_exec,
+            missed: 0,
         };
         match command_pid {
             Some(pid) => session.attach(Scope::Thread(pid), true).map(drop)?,
@@ -187,6 +205,7 @@ impl Session {
 
     /// All that the first event has counted, sampled or not, if it follows threads and sees all their time.
     pub fn first_event_count(&self) -> Option<u64> {
+        let sees_all = !self.specs.first()?.attr.has(flag::EXCLUDE_KERNEL | flag::EXCLUDE_USER);
         let ids: HashSet<&u64> = self.opened[0].ids.iter().collect();
         let events = self
             .samples
@@ -195,7 +214,6 @@ impl Session {
             .chain(&self.bpf_events)
             .filter(|event| event.id().is_ok_and(|id| ids.contains(&id)));
         let follows_threads = self.target.is_empty() || self.target.names_threads();
-        let sees_all = !self.specs[0].attr.has(flag::EXCLUDE_KERNEL | flag::EXCLUDE_USER);
         (follows_threads && sees_all).then(|| events.map(|event| event.read().count).sum())
     }
 
@@ -220,7 +238,7 @@ impl Session {
             if round > 0 && !threads.is_empty() {
                 // A thread that has inherited its events shows in /proc just before its record is written.
                 std::thread::sleep(std::time::Duration::from_millis(2));
-                self.drain();
+                self.drain(kernel::now());
                 covered.extend(self.pending.iter().filter_map(
                     |(_, record)| match self.layout.parse(record)? {
                         (_, Record::Fork { task, .. }) => Some(task.tid),
@@ -246,6 +264,9 @@ impl Session {
 
     /// Opens the events on each CPU. Says whether there was anything to open them on.
     fn attach(&mut self, scope: Scope, is_sampled: bool) -> Result<bool> {
+        if let (Scope::Thread(tid), Some(tracer)) = (scope, self.tracer().filter(|_| is_sampled)) {
+            tracer.mark(tid, false);
+        }
         let mut attached = false;
         for ring in 0..self.side_band.by_cpu.len() {
             let cpu = self.side_band.by_cpu[ring].0;
@@ -255,7 +276,8 @@ impl Session {
                 // The thread has exited, or the CPU is offline.
                 Err((_, error)) if matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENODEV)) => {}
                 Err((event, error)) => {
-                    let spec = self.specs.get(event).unwrap_or(&self.specs[0]);
+                    let name =
+                        self.specs.get(event).or(self.specs.first()).map_or("dummy", |spec| &spec.name);
                     let place = match scope {
                         Scope::Thread(tid) => format!("thread {tid}"),
                         Scope::Cgroup(_) => "a cgroup".to_owned(),
@@ -267,8 +289,8 @@ impl Session {
                         !is_unready,
                         "the cgroup has no perf events yet: enable any controller in the root's cgroup.subtree_control"
                     );
-                    return Err(explain(&error, spec)
-                        .context(format!("cannot open the event {} on {place}", spec.name)));
+                    return Err(explain(&error, &self.opened[event].attr)
+                        .context(format!("cannot open the event {name} on {place}")));
                 }
             }
         }
@@ -316,7 +338,39 @@ impl Session {
         Ok(())
     }
 
-    pub(super) fn set_sampling(&self, on: bool) -> Result<()> {
+    fn tracer(&self) -> Option<&Tracer> {
+        self.sampler.as_ref()?.tracer.as_ref()
+    }
+
+    pub(super) fn is_tracing(&self) -> bool {
+        self.tracer().is_some()
+    }
+
+    /// Starts tracing and, unless the command's `execve` is to do that, sampling.
+    pub(super) fn start(&mut self) -> Result<()> {
+        self.sampler.as_mut().map_or(Ok(()), Sampler::start_tracing)?;
+        if self.starts_on_exec {
+            return Ok(());
+        }
+        let threads = if self.is_tracing() && !self.target.is_empty() && self.target.cpus.is_none() {
+            self.target.threads()
+        } else {
+            Vec::new()
+        };
+        for TargetThread { pid, tid, .. } in
+            threads.into_iter().filter(|thread| thread.is_sampled && thread.pid != std::process::id())
+        {
+            // First, so that the end of its sleep is seen.
+            self.tracer().inspect(|tracer| tracer.mark(tid, true));
+            let time = kernel::now();
+            for record in sleeper::describe(pid, tid, time).unwrap_or_default() {
+                self.pending.push(time, Source::Bpf(self.side_band.by_cpu[0].0).tag(), &record);
+            }
+        }
+        self.set_sampling(true)
+    }
+
+    fn set_sampling(&self, on: bool) -> Result<()> {
         let mut events = self.samples.events.iter().chain(&self.bpf_events);
         events.try_for_each(|event| event.set_enabled(on)).context("cannot switch the events on or off")
     }
@@ -334,14 +388,17 @@ impl Session {
     pub(super) fn take_batch(&mut self, spare: Batch) -> Batch {
         // Whatever led to a record that is older than this was written before this moment.
         let horizon = kernel::now();
-        self.drain();
+        self.drain(horizon);
         self.pending.take_until(horizon, spare)
     }
 
-    /// Stops sampling, and gives all that is left.
-    pub(super) fn take_last_batch(&mut self) -> Result<Batch> {
+    /// Stops recording, and gives all that is left and the time that it stopped.
+    pub(super) fn take_last_batch(&mut self) -> Result<(Batch, u64)> {
         self.set_sampling(false)?;
-        self.drain();
+        // Detaching the programs takes a while, in which they would see only half of some waits.
+        let (end, is_tracing) = (kernel::now(), self.is_tracing());
+        self.missed = self.sampler.as_mut().map_or(Ok(0), Sampler::stop_tracing)?;
+        self.drain(end);
         // A ring reports a loss only before its next record.
         let unreported = |rings: &Rings| {
             rings
@@ -355,17 +412,14 @@ impl Session {
             [(Source::Samples, unreported(&self.samples)), (Source::SideBand, unreported(&self.side_band))]
         {
             if lost > 0 {
-                self.add_own(
-                    source,
-                    &Origin { time: kernel::now(), ..Origin::default() },
-                    &Record::Lost(lost),
-                );
+                self.add_own(source, &Origin { time: end, ..Origin::default() }, &Record::Lost(lost));
             }
         }
-        Ok(self.pending.take_until(u64::MAX, Batch::default()))
+        Ok((self.pending.take_until(if is_tracing { end } else { u64::MAX }, Batch::default()), end))
     }
 
-    fn drain(&mut self) {
+    /// Losses get the time given.
+    fn drain(&mut self, time: u64) {
         let mut losses = Vec::new();
         if let Some(sampler) = &mut self.sampler {
             sampler.drain(|cpu, record| match record {
@@ -379,7 +433,7 @@ impl Session {
         for (cpu, lost) in losses {
             self.add_own(
                 Source::Samples,
-                &Origin { time: kernel::now(), cpu: Some(cpu), ..Origin::default() },
+                &Origin { time, cpu: Some(cpu), ..Origin::default() },
                 &Record::Lost(lost),
             );
         }
@@ -505,15 +559,14 @@ fn fit_to_kernel(mut attr: Attr) -> Attr {
     attr
 }
 
-fn explain_fallback(error: &anyhow::Error) -> String {
+fn explain_bpf(error: &anyhow::Error) -> String {
     let is_denied = error
         .chain()
         .filter_map(|cause| cause.downcast_ref::<io::Error>())
         .any(|cause| cause.raw_os_error() == Some(libc::EPERM));
-    let cause = if is_denied {
+    if is_denied {
         "BPF takes root, or the capabilities BPF and PERFMON".to_owned()
     } else {
         format!("{error:#}")
-    };
-    format!("unwinding copies of the stack, which costs more and cuts deep stacks: {cause}")
+    }
 }

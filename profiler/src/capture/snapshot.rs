@@ -2,6 +2,7 @@
 
 use super::target::threads_of;
 use crate::perfdata::record::{FileId, Mmap, Record, Task};
+use crate::text::{printable, printable_path};
 
 /// Gives nothing for a process that is gone.
 pub fn describe_process(pid: u32, mut take: impl FnMut(Record)) {
@@ -23,21 +24,53 @@ pub fn describe_process(pid: u32, mut take: impl FnMut(Record)) {
     };
     if let Some((tid, maps)) = tids.iter().find_map(read_maps) {
         let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(pid, tid, line));
-        mappings.for_each(|mmap| take(Record::Mmap(mmap)));
+        mappings.filter(|(mmap, _)| mmap.executable).for_each(|(mmap, _)| take(Record::Mmap(mmap)));
     }
 }
 
-/// An executable mapping. procfs's parser would give up the whole file for one path that is not UTF-8.
-fn parse_mapping(pid: u32, tid: u32, line: &[u8]) -> Option<Mmap<'_>> {
+/// The mapping around some data.
+pub struct Region {
+    /// Safe to print.
+    pub name: String,
+    pub file: FileId,
+    /// Of the data, in the file.
+    pub offset: u64,
+    pub is_shared: bool,
+}
+
+pub fn region_at(tid: u32, address: u64) -> Option<Region> {
+    let maps = std::fs::read(format!("/proc/{tid}/maps")).ok()?;
+    let mut mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(tid, tid, line));
+    let (mmap, is_shared) = mappings.find(|(mmap, _)| address.wrapping_sub(mmap.start) < mmap.length)?;
+    let name = match mmap.path {
+        b"//anon" => "[anon]".into(),
+        b"/dev/zero (deleted)" => "[shared]".into(),
+        path => printable(path),
+    };
+    Some(Region {
+        name: name.into_owned(),
+        file: mmap.file,
+        offset: mmap.file_offset + (address - mmap.start),
+        is_shared,
+    })
+}
+
+/// Safe to print.
+pub fn path_of_descriptor(pid: u32, descriptor: u32) -> Option<String> {
+    Some(printable_path(&std::fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok()?).into_owned())
+}
+
+/// Also says whether it is shared. procfs's parser would give up the whole file for one path that is not UTF-8.
+fn parse_mapping(pid: u32, tid: u32, line: &[u8]) -> Option<(Mmap<'_>, bool)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |text: &str| u64::from_str_radix(text, 16).ok();
     let (start, end) = text()?.split_once('-')?;
-    text()?.contains('x').then_some(())?;
+    let permissions = text()?;
     let (file_offset, (major, minor), inode) =
         (hex(text()?)?, text()?.split_once(':')?, text()?.parse().ok()?);
     let path = fields.next().unwrap_or_default().trim_ascii_start();
-    Some(Mmap {
+    let mmap = Mmap {
         pid,
         tid,
         start: hex(start)?,
@@ -49,7 +82,8 @@ fn parse_mapping(pid: u32, tid: u32, line: &[u8]) -> Option<Mmap<'_>> {
                 FileId::Inode { major: hex(major)? as u32, minor: hex(minor)? as u32, inode, generation: 0 }
             }
         },
-        executable: true,
+        executable: permissions.contains('x'),
         path: if path.is_empty() { b"//anon" } else { path },
-    })
+    };
+    Some((mmap, permissions.ends_with('s')))
 }

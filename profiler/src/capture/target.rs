@@ -26,6 +26,7 @@ pub struct Target {
 
 #[derive(Clone, Copy)]
 pub(super) struct TargetThread {
+    pub pid: u32,
     pub tid: u32,
     /// The others are watched only for the code that they map.
     pub is_sampled: bool,
@@ -82,7 +83,14 @@ impl Target {
         } else if self.cgroups.is_empty() {
             pids.extend(every_process().filter(|&pid| self.uid.is_none_or(|uid| owner_of(pid) == Some(uid))));
         }
-        self.cgroups.iter().for_each(|folder| add_cgroup_members(folder, &mut pids));
+        for folder in self.cgroups.iter().flat_map(|folder| cgroups_under(folder)) {
+            pids.extend(
+                std::fs::read_to_string(folder.join("cgroup.procs"))
+                    .unwrap_or_default()
+                    .lines()
+                    .flat_map(str::parse::<u32>),
+            );
+        }
         pids.sort_unstable();
         pids.dedup();
         pids
@@ -95,9 +103,11 @@ impl Target {
                 .collect();
         let of_process = |pid| {
             let is_whole = whole.contains(&pid);
-            threads_of(pid)
-                .into_iter()
-                .map(move |tid| TargetThread { tid, is_sampled: is_whole || self.tids.contains(&tid) })
+            threads_of(pid).into_iter().map(move |tid| TargetThread {
+                pid,
+                tid,
+                is_sampled: is_whole || self.tids.contains(&tid),
+            })
         };
         self.processes().into_iter().flat_map(of_process).collect()
     }
@@ -180,12 +190,35 @@ fn cgroup_folder(name: &Path) -> Result<PathBuf> {
     Ok(folder.canonicalize()?)
 }
 
-fn add_cgroup_members(folder: &Path, pids: &mut Vec<u32>) {
-    let members = std::fs::read_to_string(folder.join("cgroup.procs")).unwrap_or_default();
-    pids.extend(members.lines().flat_map(str::parse::<u32>));
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-            add_cgroup_members(&entry.path(), pids);
-        }
-    }
+/// The path of each cgroup of version 2, by the id that BPF sees.
+pub fn cgroup_names() -> Vec<(u64, String)> {
+    let mounts =
+        Process::myself().and_then(|myself| myself.mountinfo()).map(|mounts| mounts.0).unwrap_or_default();
+    let Some(root) =
+        mounts.into_iter().find(|mount| mount.fs_type == "cgroup2").map(|mount| mount.mount_point)
+    else {
+        return Vec::new();
+    };
+    let name = |folder: PathBuf| {
+        Some((
+            folder.metadata().ok()?.ino(),
+            printable_path(&Path::new("/").join(folder.strip_prefix(&root).ok()?)).into_owned(),
+        ))
+    };
+    cgroups_under(&root).filter_map(name).collect()
+}
+
+/// With the folder itself.
+fn cgroups_under(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let mut waiting = vec![folder.to_owned()];
+    std::iter::from_fn(move || {
+        let folder = waiting.pop()?;
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        waiting.extend(
+            entries
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
+        );
+        Some(folder)
+    })
 }

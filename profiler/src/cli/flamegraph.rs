@@ -9,6 +9,7 @@ use clap::Args;
 
 use super::reading::{Opened, Reading};
 use super::{Global, print};
+use crate::perfdata::payload::OFF_CPU_EVENT;
 use crate::symbols::Detail;
 use crate::text::{printable, printable_path};
 use crate::view::flamegraph::FlameGraph;
@@ -50,13 +51,10 @@ impl Flamegraph {
         }
 
         let records = self.reading.records(true);
-        let is_input = !records
-            && path
-                .canonicalize()
-                .is_ok_and(|path| self.reading.input().canonicalize().is_ok_and(|input| input == path));
-        ensure!(!is_input, "{name} is the recording itself: name another output");
+        self.reading.check_output(&path, records)?;
         // For a file, -e chooses among its events.
-        let event = if records { None } else { self.reading.sampling.event.pop() };
+        let off_cpu = self.reading.sampling.off_cpu.then(|| OFF_CPU_EVENT.to_owned());
+        let event = if records { off_cpu } else { self.reading.sampling.event.pop() };
         let title =
             self.title.map(|title| printable(title.as_bytes()).into_owned()).or(self.reading.describe());
         let detail = Detail { inlined: self.reading.shows_inlined(), ..Detail::default() };

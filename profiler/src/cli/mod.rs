@@ -1,14 +1,17 @@
 //! The command line: a file a command. Each turns flags into checked settings, and calls the library.
 
 mod archive;
+mod bench;
 mod buildid_cache;
 mod buildid_list;
 mod flamegraph;
 mod kallsyms;
+mod lock;
 mod messages;
 mod reading;
 mod record;
 mod report;
+mod sched;
 mod script;
 mod test;
 
@@ -72,6 +75,12 @@ enum Command {
     Script(script::Script),
     /// Draw a flame graph
     Flamegraph(flamegraph::Flamegraph),
+    /// Show who waited for which lock, and who held it
+    Lock(Box<lock::Lock>),
+    /// Show how long threads waited for a CPU, and who woke them
+    Sched(sched::Sched),
+    /// Make load for the scheduler
+    Bench(bench::Bench),
     /// Check what this machine allows, or run a workload
     Test(test::Test),
     /// Look up symbols of the running kernel
@@ -88,7 +97,10 @@ pub fn main() -> ExitCode {
     let Cli { command, global } = parse(std::env::args_os().collect());
     messages::init(global.verbose, global.quiet);
     let result = match command {
-        Command::Record(command) => command.run(&global),
+        Command::Record(command) => command.run(&global, None),
+        Command::Lock(command) => command.run(&global),
+        Command::Sched(command) => command.run(&global),
+        Command::Bench(command) => command.run(),
         Command::Report(command) => command.run(&global),
         Command::Script(command) => command.run(&global),
         Command::Flamegraph(command) => command.run(&global),
@@ -111,7 +123,11 @@ pub fn main() -> ExitCode {
 }
 
 fn command() -> clap::Command {
-    Cli::command().mut_subcommand("report", report::adjust).mut_subcommand("script", script::adjust)
+    Cli::command()
+        .mut_subcommand("report", report::adjust)
+        .mut_subcommand("script", script::adjust)
+        .mut_subcommand("lock", lock::adjust)
+        .mut_subcommand("sched", sched::adjust)
 }
 
 fn parse(mut words: Vec<OsString>) -> Cli {

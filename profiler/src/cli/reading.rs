@@ -11,6 +11,7 @@ use super::Global;
 use super::record::Sampling;
 use crate::analysis::Selection;
 use crate::binary::{Locator, Root};
+use crate::capture::Tracing;
 use crate::record::{self, Output, Settings};
 use crate::replay::{Filter, Input, Options, Replay, TimeRanges};
 use crate::symbols::{Detail, KernelFiles};
@@ -22,7 +23,7 @@ pub const DEFAULT_INPUT: &str = "perf.data";
 pub struct Reading {
     /// The recording to read [default: perf.data]
     #[arg(short, long, value_name = "FILE", conflicts_with = "command")]
-    input: Option<PathBuf>,
+    pub input: Option<PathBuf>,
     /// Only samples in START,STOP (seconds), or in parts such as 10%-20% or 10%/2
     #[arg(long, value_name = "RANGES")]
     time: Option<TimeRanges>,
@@ -58,6 +59,9 @@ pub struct Reading {
     /// Record this command now, instead of reading a file
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
+    /// What to trace, if it records.
+    #[arg(skip)]
+    pub tracing: Option<Tracing>,
 }
 
 #[derive(Args)]
@@ -125,6 +129,16 @@ impl Reading {
         self.input.as_deref().unwrap_or(DEFAULT_INPUT.as_ref())
     }
 
+    /// Refuses to write over the recording that is to be read.
+    pub fn check_output(&self, path: &Path, records: bool) -> Result<()> {
+        let is_input = !records
+            && path
+                .canonicalize()
+                .is_ok_and(|path| self.input().canonicalize().is_ok_and(|input| input == path));
+        ensure!(!is_input, "{} is the recording itself: name another output", printable_path(path));
+        Ok(())
+    }
+
     pub fn shows_inlined(&self) -> bool {
         !self.no_inline
     }
@@ -156,7 +170,10 @@ impl Reading {
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
         let (input, status) = if records {
-            record_now(Settings { stdout_is_ours: true, ..self.sampling.settings(self.command) })?
+            record_now(Settings {
+                stdout_is_ours: true,
+                ..self.sampling.tracing_settings(self.command, self.tracing)?
+            })?
         } else {
             let Sampling { pid, tid, cpu, .. } = self.sampling.clone();
             let filters =

@@ -9,7 +9,7 @@ use clap::{ArgGroup, Args, value_parser};
 use profiler_common::PAGE_SIZE;
 
 use super::Global;
-use crate::capture::{CallGraph, EventRequest, Limits, Rate, Target, parse_cpu_list};
+use crate::capture::{CallGraph, EventRequest, Limits, Rate, Target, Tracing, parse_cpu_list};
 use crate::record::{self, Output, Settings};
 
 const MAX_RING_BYTES: usize = 1 << 30;
@@ -88,6 +88,12 @@ pub struct Sampling {
     /// How to get stacks: dwarf (prof's unwinder), fp, lbr or none [default: dwarf]
     #[arg(long, value_name = "MODE")]
     pub call_graph: Option<CallGraph>,
+    /// Also record blocked time, as the event offcpu-time, and who ended it, as offcpu-waker
+    #[arg(long, conflicts_with = "no_bpf")]
+    pub off_cpu: bool,
+    /// Record time on and off the CPU together, as the event wall-time
+    #[arg(long, conflicts_with_all = ["no_bpf", "off_cpu", "event", "call_graph"])]
+    pub wall: bool,
     /// The size of each CPU's ring: in pages, or with K, M or G
     #[arg(short, long, value_name = "SIZE", value_parser = parse_ring_size)]
     pub mmap_pages: Option<usize>,
@@ -97,11 +103,13 @@ pub struct Sampling {
 }
 
 impl Record {
-    pub fn run(self, global: &Global) -> Result<u8> {
+    /// `tracing` is for `lock record` and `sched record`.
+    pub fn run(self, global: &Global, tracing: Option<Tracing>) -> Result<u8> {
+        let settings = self.sampling.tracing_settings(self.command, tracing)?;
         let settings = Settings {
             zstd_level: Some(self.compression_level).filter(|&level| level > 0),
             cache: global.cache().filter(|_| !self.no_buildid_cache),
-            ..self.sampling.settings(self.command)
+            ..settings
         };
         ensure!(
             !settings.command.is_empty() || !settings.target.is_empty(),
@@ -127,13 +135,44 @@ impl Record {
     }
 }
 
+/// The flags that are about sampling, and mean nothing where only waits are traced.
+const SAMPLING_FLAGS: [&str; 7] = ["event", "freq", "count", "call_graph", "no_bpf", "off_cpu", "wall"];
+
+pub fn without_sampling(command: clap::Command) -> clap::Command {
+    SAMPLING_FLAGS
+        .iter()
+        .fold(command, |command, flag| command.mut_arg(flag, |flag| flag.short(None).hide(true)))
+}
+
 impl Sampling {
-    pub fn settings(self, command: Vec<OsString>) -> Settings {
+    pub fn tracing_settings(self, command: Vec<OsString>, tracing: Option<Tracing>) -> Result<Settings> {
+        let Some(tracing) = tracing else { return Ok(self.settings(command)) };
+        let samples = !self.event.is_empty()
+            || self.freq.or(self.count).is_some()
+            || self.call_graph.is_some()
+            || self.no_bpf
+            || self.off_cpu
+            || self.wall;
+        ensure!(
+            !samples,
+            "this records each wait, and takes no flags for sampling: those are for `prof record`"
+        );
+        Ok(Settings { tracing, ..self.settings(command) })
+    }
+
+    fn settings(self, command: Vec<OsString>) -> Settings {
         Settings {
             events: EventRequest {
                 lists: self.event,
                 rate: self.freq.map(Rate::Hz).or(self.count.map(Rate::Period)),
                 call_graph: self.call_graph.unwrap_or(CallGraph::DEFAULT),
+            },
+            tracing: if self.wall {
+                Tracing::Wall
+            } else if self.off_cpu {
+                Tracing::OffCpu
+            } else {
+                Tracing::Nothing
             },
             target: Target {
                 pids: self.pid,

@@ -170,6 +170,10 @@ impl Machine {
         }
     }
 
+    pub fn knows_thread(&self, tid: u32) -> bool {
+        self.threads.contains_key(&tid)
+    }
+
     /// Safe to print.
     pub fn comm_name(&self, comm: CommId) -> &str {
         &self.comms[comm.0 as usize]

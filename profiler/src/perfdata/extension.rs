@@ -9,6 +9,8 @@ pub(super) const MAGIC: &[u8] = b"prof";
 const VERSION: u16 = 1;
 const NAMES: u16 = 1;
 const LOST_SIDE_BAND: u16 = 2;
+const LOCK: u16 = 3;
+const CGROUP: u16 = 4;
 
 /// Longer names are not embedded. With this limit, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 32 << 10;
@@ -36,6 +38,12 @@ impl NamedRange<'_> {
         address.wrapping_sub(self.start) < self.size
     }
 
+    /// `name` or `name+0x10`, demangled by `show`.
+    pub fn label(&self, address: u64, show: impl Fn(&[u8]) -> Box<str>) -> String {
+        let name = show(&self.name);
+        if address == self.start { name.into() } else { format!("{name}+{:#x}", address - self.start) }
+    }
+
     pub fn into_owned(self) -> NamedRange<'static> {
         NamedRange { name: self.name.into_owned().into(), ..self }
     }
@@ -44,9 +52,26 @@ impl NamedRange<'_> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Extension<'a> {
     /// The functions of a file that the samples after this record need, in order of address.
-    Names { path: &'a [u8], file: FileId, functions: Vec<NamedRange<'a>> },
+    Names {
+        path: &'a [u8],
+        file: FileId,
+        functions: Vec<NamedRange<'a>>,
+    },
     /// How many records about mappings and threads a ring had no room for.
     LostSideBand(u64),
+    /// What the samples that have this number waited for. `pid` is the kernel's for its locks, and zero
+    /// for one that belongs to no single process.
+    Lock {
+        number: u32,
+        pid: u32,
+        address: u64,
+        kind: &'a [u8],
+        name: &'a [u8],
+    },
+    Cgroup {
+        id: u64,
+        name: &'a [u8],
+    },
     /// From a later version of prof.
     Unknown,
 }
@@ -71,6 +96,14 @@ impl<'a> Extension<'a> {
                 Self::Names { path, file, functions: (0..count).map(|_| function()).collect::<Option<_>>()? }
             }
             (VERSION, LOST_SIDE_BAND) => Self::LostSideBand(body.u64()?),
+            (VERSION, LOCK) => Self::Lock {
+                number: body.u32()?,
+                pid: body.u32()?,
+                address: body.u64()?,
+                kind: body.counted_string()?,
+                name: body.counted_string()?,
+            },
+            (VERSION, CGROUP) => Self::Cgroup { id: body.u64()?, name: body.padded_string() },
             _ => Self::Unknown,
         })
     }
@@ -94,6 +127,15 @@ impl<'a> Extension<'a> {
                 }
             }
             Self::LostSideBand(count) => put_extension(out, LOST_SIDE_BAND, |out| _ = out.put(*count)),
+            Self::Lock { number, pid, address, kind, name } => put_extension(out, LOCK, |out| {
+                out.put([*number, *pid])
+                    .put(*address)
+                    .put_counted_string(kind)
+                    .put_counted_string(&name[..name.len().min(MAX_NAME_BYTES)]);
+            }),
+            Self::Cgroup { id, name } => put_extension(out, CGROUP, |out| {
+                _ = out.put(*id).put_padded_string(&name[..name.len().min(MAX_NAME_BYTES)])
+            }),
             Self::Unknown => {}
         }
     }

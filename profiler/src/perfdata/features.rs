@@ -6,6 +6,7 @@ use super::events::Event;
 use super::record::{BuildIdEntry, HEADER_BYTES, Header};
 use crate::text::printable;
 
+const TRACING_DATA: u64 = 1;
 pub const BUILD_ID: u64 = 2;
 const HOSTNAME: u64 = 3;
 const OS_RELEASE: u64 = 4;
@@ -41,6 +42,8 @@ pub struct Features {
     /// Of the first and the last sample.
     pub sample_times: Option<[u64; 2]>,
     pub zstd_level: Option<i32>,
+    /// Holds the format of each tracepoint, as tracefs has it.
+    pub tracing_data: Vec<u8>,
 }
 
 impl Features {
@@ -48,6 +51,7 @@ impl Features {
     pub fn parse(&mut self, feature: u64, mut body: Cursor) -> Option<()> {
         let string = |body: &mut Cursor| Some(printable(body.counted_string()?).into_owned());
         match feature {
+            TRACING_DATA => self.tracing_data = body.rest.to_vec(),
             BUILD_ID => {
                 while !body.rest.is_empty() {
                     let header = Header::parse(body.rest, body.swapped)?;
@@ -84,6 +88,17 @@ impl Features {
             _ => {}
         }
         Some(())
+    }
+
+    /// Where a field lies in the samples of the tracepoint with this id.
+    pub fn tracepoint_field(&self, id: u64, field: &str) -> Option<std::ops::Range<usize>> {
+        let format = &self.tracing_data
+            [memchr::memmem::find(&self.tracing_data, format!("\nID: {id}\nformat:").as_bytes())?..];
+        let fields = str::from_utf8(&format[..memchr::memmem::find(format, b"print fmt:")?]).ok()?;
+        let line = fields.lines().find(|line| line.contains(&format!(" {field};")))?;
+        let number =
+            |key: &str| line.split_once(key)?.1.split_once(';')?.0.parse::<u16>().ok().map(usize::from);
+        Some(number("offset:")?..number("offset:")? + number("size:")?)
     }
 
     /// The sections that have a value, in order of their numbers.

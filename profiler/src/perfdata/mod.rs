@@ -6,6 +6,7 @@ pub mod events;
 pub mod extension;
 pub mod features;
 pub mod order;
+pub mod payload;
 pub mod reader;
 pub mod record;
 pub mod sample;

@@ -215,7 +215,7 @@ impl Layout {
             }
         }
         if self.features == Features::default() {
-            self.features = features;
+            self.features = Features { tracing_data: std::mem::take(&mut stream.tracing_data), ..features };
         }
     }
 

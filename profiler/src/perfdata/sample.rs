@@ -38,6 +38,8 @@ pub struct Sample<'a> {
     pub chain: Option<Words<'a>>,
     /// Set by prof alone. Its user frames are then call sites, where perf's are return addresses.
     pub end: Option<End>,
+    /// A tracepoint's fields or, in our own samples, what follows the end in their payload.
+    pub raw: &'a [u8],
     /// Three words a branch: from, to and flags.
     pub branches: Words<'a>,
     pub user_registers: Option<UserRegisters<'a>>,
@@ -102,10 +104,11 @@ impl<'a> Sample<'a> {
         }
         if attr.samples(PERF_SAMPLE_RAW) {
             let size = body.u32()?;
-            if let Some([end, ..]) = body.bytes(size as usize)?.strip_prefix(&PAYLOAD_TAG)
+            sample.raw = body.bytes(size as usize)?;
+            if let Some([end, rest @ ..]) = sample.raw.strip_prefix(&PAYLOAD_TAG)
                 && attr.kind != PERF_TYPE_TRACEPOINT
             {
-                sample.end = Some(End::from_number(*end).unwrap_or(End::Unchecked));
+                (sample.end, sample.raw) = (Some(End::from_number(*end).unwrap_or(End::Unchecked)), rest);
             }
         }
         if attr.samples(PERF_SAMPLE_BRANCH_STACK) {
@@ -124,7 +127,7 @@ impl<'a> Sample<'a> {
             let mask = attr.sample_regs_user;
             let values = body.words(mask.count_ones().into())?;
             sample.user_registers =
-                Some(UserRegisters { is_64_bit: abi == PERF_SAMPLE_REGS_ABI_64.into(), mask, values });
+                Some(UserRegisters { is_64_bit: abi == u64::from(PERF_SAMPLE_REGS_ABI_64), mask, values });
         }
         if attr.samples(PERF_SAMPLE_STACK_USER)
             && let size @ 1.. = body.u64()?
@@ -146,7 +149,10 @@ impl<'a> Sample<'a> {
             out.put([origin.cpu.unwrap_or(0), 0]).put(self.period);
             if let Some(chain) = self.chain {
                 out.put(chain.len() as u64).put_words(chain);
-                out.put(4u32).put(PAYLOAD_TAG).put(self.end.unwrap_or(End::Unchecked) as u8);
+                out.put(4 + self.raw.len() as u32)
+                    .put(PAYLOAD_TAG)
+                    .put(self.end.unwrap_or(End::Unchecked) as u8)
+                    .extend_from_slice(self.raw);
             }
         });
     }

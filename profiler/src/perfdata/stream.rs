@@ -85,6 +85,9 @@ pub struct RecordStream {
     offset: u64,
     /// Bytes that belong to the last record, but lie after it.
     payload_to_skip: u64,
+    /// Those of a `TRACING_DATA` record are kept here.
+    pub tracing_data: Vec<u8>,
+    keeps_payload: bool,
     unpacker: Option<Unpacker>,
     unpacking: bool,
     /// Indexed by record type. The last one stands for all higher types.
@@ -102,6 +105,8 @@ impl RecordStream {
             plain: Buffer::new(),
             offset,
             payload_to_skip: 0,
+            tracing_data: Vec::new(),
+            keeps_payload: false,
             unpacker: None,
             unpacking: false,
             counts: [0; 128],
@@ -137,6 +142,7 @@ impl RecordStream {
                 kind::AUXTRACE => body.u64().unwrap_or(0),
                 _ => 0,
             };
+            self.keeps_payload = header.kind == kind::TRACING_DATA;
             self.offset += header.size as u64;
             if !matches!(header.kind, kind::COMPRESSED | kind::COMPRESSED2) {
                 return Some((header, self.plain.take(header.size)));
@@ -188,7 +194,10 @@ impl RecordStream {
         }
         loop {
             let skipped = self.payload_to_skip.min(self.plain.filled().len() as u64);
-            self.plain.take(skipped as usize);
+            let payload = self.plain.take(skipped as usize);
+            if self.keeps_payload {
+                self.tracing_data.extend_from_slice(payload);
+            }
             self.payload_to_skip -= skipped;
             self.offset += skipped;
             match self.plain.peek(self.swapped) {

@@ -5,21 +5,27 @@ use std::time::Duration;
 use indicatif::DecimalBytes;
 
 use crate::quality::Quality;
+use crate::symbols::Unnamed;
 use crate::text::{count, share};
 
 #[derive(Clone, Default)]
 pub struct Account {
     pub events: Vec<String>,
     pub quality: Quality,
-    pub unwound_in_kernel: u64,
+    /// How many stacks were unwound in the kernel, and in user space.
+    pub unwound: [u64; 2],
     pub file_bytes: u64,
     /// Of the first event: what its samples stand for, its last period, and what it counted in all.
     pub sampled: u64,
     pub period: u64,
     pub counted: Option<u64>,
     pub bpf_time: Option<Duration>,
-    /// What else kept the recording from being complete.
-    pub notes: Vec<String>,
+    /// Why kernel frames have no names.
+    pub kernel_problem: Option<Unnamed>,
+    /// Events that came while the same program was running on their CPU.
+    pub missed: u64,
+    /// Waits on a futex whose stack was too short to tell a lock from idling.
+    pub unexplained_waits: u64,
 }
 
 impl Account {
@@ -44,7 +50,7 @@ impl Account {
                 "{} of {} are whole, and {} were unwound in the kernel",
                 share(whole, unwound),
                 count(unwound, "user stack"),
-                share(self.unwound_in_kernel, unwound),
+                share(self.unwound[0], self.unwound[0] + self.unwound[1]),
             );
             if let others @ 1.. = quality.without_user_stack() {
                 line += &format!("; {} had none (execve, exit, kernel threads)", count(others, "sample"));
@@ -75,7 +81,22 @@ impl Account {
                 self.events[0]
             )
         });
-        unsampled.into_iter().chain(self.notes.iter().cloned()).collect()
+        let others = [
+            self.kernel_problem.map(|cause| format!("kernel frames have no names: {}", cause.advice())),
+            (self.missed > 0).then(|| {
+                format!(
+                    "{} came while the program for them was running, and were missed",
+                    count(self.missed, "event")
+                )
+            }),
+            (self.unexplained_waits > 0).then(|| {
+                format!(
+                    "{} on futexes are left out, as their stacks were cut too short to tell a lock",
+                    count(self.unexplained_waits, "wait")
+                )
+            }),
+        ];
+        unsampled.into_iter().chain(others.into_iter().flatten()).collect()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp};
 use crate::capture::kernel;
 use crate::machine::{Image, ImageId, Machine};
 use crate::perfdata::record::{FileId, Mmap};
-use crate::symbols::Functions;
+use crate::symbols::{Functions, Variables};
 use crate::unwind::Table;
 
 /// How many of a process's ancestors may stand in for it once it has exited.
@@ -24,11 +24,18 @@ pub struct MappedFile {
     debug: OnceCell<Option<Elf>>,
     table: OnceCell<Option<Table>>,
     functions: OnceCell<Functions>,
+    variables: OnceCell<Variables>,
 }
 
 impl MappedFile {
     fn new(elf: Elf) -> Rc<Self> {
-        let file = Self { elf, debug: OnceCell::new(), table: OnceCell::new(), functions: OnceCell::new() };
+        let file = Self {
+            elf,
+            debug: OnceCell::new(),
+            table: OnceCell::new(),
+            functions: OnceCell::new(),
+            variables: OnceCell::new(),
+        };
         // A container's root goes away with its process.
         if file.elf.root != Root::Own {
             file.debug();
@@ -47,6 +54,10 @@ impl MappedFile {
 
     pub fn functions(&self) -> &Functions {
         self.functions.get_or_init(|| Functions::new(&self.elf, self.debug()))
+    }
+
+    pub fn variables(&self) -> &Variables {
+        self.variables.get_or_init(|| Variables::new(&self.elf, self.debug()))
     }
 
     pub fn add_to_cache(&self, cache: &BuildIdCache, image: &Image) -> anyhow::Result<()> {

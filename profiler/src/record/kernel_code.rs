@@ -30,14 +30,19 @@ impl KernelCode {
         self.core.get_or_init(Kallsyms::of_running_core).as_ref().map_err(|&cause| cause)
     }
 
+    /// The function of the kernel itself that a return address is in.
+    pub fn core_name(&self, address: u64) -> Option<std::borrow::Cow<'_, [u8]>> {
+        Some(self.core().ok()?.find(address.wrapping_sub(1))?.range.name)
+    }
+
     /// Why kernel frames have no names, if there are any.
     pub fn problem(&self) -> Option<Unnamed> {
         self.core.get()?.as_ref().err().copied()
     }
 
     /// Gives the record that maps `address`, which no record has mapped yet, if it can be found.
-    pub fn describe(&mut self, address: u64, machine: &Machine, take: impl FnOnce(Record)) {
-        if machine.images.kernel().is_none() {
+    pub fn describe(&mut self, address: u64, has_kernel: bool, take: impl FnOnce(Record)) {
+        if !has_kernel {
             return take(Record::Mmap(self.kernel_mapping(format!("{KERNEL_NAME}{ANCHOR}").as_bytes())));
         }
         if !self.is_fresh && self.loaded.as_ref().is_none_or(|loaded| loaded.find(address).is_none()) {

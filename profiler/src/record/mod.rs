@@ -5,8 +5,12 @@ mod files;
 mod kernel_code;
 mod names;
 mod output;
+mod plan;
 mod recorder;
+mod stacks;
+mod stream;
 mod uploads;
+mod waits;
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -17,12 +21,17 @@ use anyhow::{Context, Result};
 
 pub use self::account::Account;
 pub use self::output::Output;
+use self::plan::Plan;
 use self::recorder::Recorder;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::command::Child;
-use crate::capture::{Drained, Ending, EventRequest, Limits, Live, Session, SessionOptions, Target, kernel};
+use crate::capture::{
+    Drained, Ending, EventRequest, Limits, Live, Moment, Session, SessionOptions, Target, Tracing, kernel,
+};
 use crate::perfdata::features::Features;
 use crate::perfdata::order::Batch;
+use crate::perfdata::payload::WALL_EVENT;
+use crate::perfdata::writer::Writer;
 use crate::text::printable;
 
 /// With this much waiting for the recorder, the rings are left to fill, and count what they lose.
@@ -30,6 +39,8 @@ const MAX_QUEUED_BYTES: usize = 512 << 20;
 
 pub struct Settings {
     pub events: EventRequest,
+    /// With locks or scheduling, no events are sampled.
+    pub tracing: Tracing,
     pub target: Target,
     pub command: Vec<OsString>,
     pub limits: Limits,
@@ -44,14 +55,36 @@ pub struct Settings {
 
 /// Records, gives the account to `report` while the command may still run, and returns our exit status.
 pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Account)) -> Result<u8> {
-    let Settings { events, target, command, limits, ring_bytes, use_bpf, zstd_level, cache, stdout_is_ours } =
-        settings;
+    let Settings {
+        events,
+        tracing,
+        target,
+        command,
+        limits,
+        ring_bytes,
+        use_bpf,
+        zstd_level,
+        cache,
+        stdout_is_ours,
+    } = settings;
     let mut notes = Vec::new();
-    let specs = events.resolve(&mut notes)?;
+    let specs = match tracing {
+        Tracing::Nothing | Tracing::OffCpu => events.resolve(&mut notes)?,
+        Tracing::Wall => EventRequest { lists: vec![format!("cpu-clock/name={WALL_EVENT}/")], ..events }
+            .resolve(&mut notes)?,
+        Tracing::Scheduling | Tracing::Locks(_) => Vec::new(),
+    };
     let mut child = (!command.is_empty()).then(|| Child::fork(&command, stdout_is_ours)).transpose()?;
     let command_pid = child.as_ref().map(Child::pid);
-    let options =
-        SessionOptions { specs, target, command_pid, delayed: limits.delay.is_some(), ring_bytes, use_bpf };
+    let options = SessionOptions {
+        specs,
+        tracing: tracing.clone(),
+        target,
+        command_pid,
+        delayed: limits.delay.is_some(),
+        ring_bytes,
+        use_bpf,
+    };
     let mut session = Session::open(options, &mut notes)?;
     notes.dedup();
     notes.iter().for_each(|note| log::warn!("{note}"));
@@ -64,10 +97,10 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     };
     let mut live = Live::new()?;
     let cannot_write = format!("cannot write to {output}");
-    let writer =
-        Recorder::create_writer(&session.specs, output.file()?, features).context(cannot_write.clone())?;
-    let (specs, layout, tables) = (session.specs.clone(), session.layout(), session.tables.take());
-    live.start(&session, limits)?;
+    let plan = Plan { specs: session.specs.clone(), tracing, starts_on_exec: session.starts_on_exec };
+    let writer = Writer::create(output.file()?, plan.events(), features).context(cannot_write.clone())?;
+    let (layout, tables) = (session.layout(), session.tables.take());
+    live.start(&mut session, limits)?;
     child.as_mut().map(Child::release).transpose()?;
     // Only now is there a recording for which an older one must make way.
     output.publish()?;
@@ -76,7 +109,7 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     let ((batches, to_record), (used, spares)) = (channel(), channel());
     let (ending, (account, written)) = std::thread::scope(|scope| {
         let worker = scope.spawn(|| {
-            consume(Recorder::new(specs, layout, tables, writer, cache), to_record, used, &queued_bytes)
+            consume(Recorder::new(plan, layout, tables, writer), cache, to_record, used, &queued_bytes)
         });
         let ending = live.run(
             &mut session,
@@ -84,10 +117,11 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
             limits,
             &mut Queue { batches, spares, queued_bytes: &queued_bytes },
         );
-        let (bpf_time, counted) = (session.bpf_run_time(), session.first_event_count());
+        let (bpf_time, counted, missed) =
+            (session.bpf_run_time(), session.first_event_count(), session.missed);
         drop(session);
         let (account, written) = worker.join().expect("the recorder does not panic");
-        (ending, (Account { bpf_time, counted, ..account }, written))
+        (ending, (Account { bpf_time, counted, missed, ..account }, written))
     });
     report(&account);
     // A command outlives a recording that failed.
@@ -98,7 +132,7 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
 }
 
 struct Queue<'a> {
-    batches: Sender<(Batch, bool)>,
+    batches: Sender<(Batch, Moment)>,
     spares: Receiver<Batch>,
     queued_bytes: &'a AtomicUsize,
 }
@@ -109,25 +143,26 @@ impl Drained for Queue<'_> {
             .then(|| self.spares.try_iter().last().unwrap_or_default())
     }
 
-    fn take(&mut self, batch: Batch, is_tick: bool) -> bool {
+    fn take(&mut self, batch: Batch, moment: Moment) -> bool {
         self.queued_bytes.fetch_add(batch.byte_count(), Ordering::Relaxed);
-        self.batches.send((batch, is_tick)).is_ok()
+        self.batches.send((batch, moment)).is_ok()
     }
 }
 
 fn consume(
     mut recorder: Recorder,
-    batches: Receiver<(Batch, bool)>,
+    cache: Option<BuildIdCache>,
+    batches: Receiver<(Batch, Moment)>,
     used: Sender<Batch>,
     queued_bytes: &AtomicUsize,
 ) -> (Account, std::io::Result<()>) {
-    let written = batches.into_iter().try_for_each(|(batch, is_tick)| {
-        recorder.add(&batch, is_tick)?;
+    let written = batches.into_iter().try_for_each(|(batch, moment)| {
+        recorder.add(&batch, moment)?;
         queued_bytes.fetch_sub(batch.byte_count(), Ordering::Relaxed);
         // The other end goes away first.
         let _ = used.send(batch);
         Ok(())
     });
-    let (account, finished) = recorder.finish();
+    let (account, finished) = recorder.finish(cache);
     (account, written.and(finished))
 }

@@ -100,6 +100,11 @@ impl Uploads {
         self.kernel.set_process(pid, identity, process.current.salt, &list);
     }
 
+    /// Whether the kernel was told of another program with this pid.
+    pub fn knows_another(&self, pid: u32, identity: u64) -> bool {
+        self.processes.get(&pid).is_some_and(|process| process.identity != identity)
+    }
+
     fn make_room(&mut self, used: &[Mapping], files: &Files) {
         let absent = used.iter().filter(|mapping| !self.positions.contains_key(&mapping.image));
         let sizes = absent.filter_map(|mapping| Some(files.get(mapping.image)?.table()?.words().len()));

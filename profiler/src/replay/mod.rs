@@ -1,6 +1,8 @@
 //! Plays a recording back: its records in order, through the machine, into samples with interned stacks.
 
+mod contention;
 mod filter;
+mod switches;
 mod tables;
 mod unnamed;
 
@@ -123,27 +125,38 @@ impl Replay {
 
     /// Gives the next stretch of items to `take`. Returns false at the end.
     pub fn advance(&mut self, mut take: impl FnMut(Item)) -> bool {
+        self.advance_with_records(|item, _, _| item.into_iter().for_each(&mut take))
+    }
+
+    /// The same for a reader that needs more: each record, with the item that it makes if any.
+    #[inline]
+    pub fn advance_with_records(
+        &mut self,
+        mut take: impl FnMut(Option<Item>, &Record, &mut Machine),
+    ) -> bool {
         let Ok(batch) = self.batches.recv() else { return false };
         for (_, bytes) in batch.iter() {
             let Some((origin, record)) = self.metadata.events.parse(bytes) else {
                 self.damaged_records += 1;
                 continue;
             };
-            match record {
-                Record::Sample(sample) => {
-                    self.hit(origin, &sample).into_iter().for_each(|hit| take(Item::Sample(hit)))
-                }
+            let item = match &record {
+                Record::Sample(sample) => self.hit(origin, sample).map(Item::Sample),
                 Record::Extension(Extension::Names { path, file, functions }) => {
-                    self.symbolizer.embed(path, file, functions)
+                    self.symbolizer.embed(path, *file, functions);
+                    None
                 }
                 _ => {
                     self.machine.apply(origin.time, &record);
                     self.quality.add_record(&record);
                     if let Record::Lost(count) = record {
-                        take(Item::Lost { origin, comm: self.machine.comm(origin.tid), count });
+                        Some(Item::Lost { origin, comm: self.machine.comm(origin.tid), count })
+                    } else {
+                        None
                     }
                 }
-            }
+            };
+            take(item, &record, &mut self.machine);
         }
         // The reader may be done.
         let _ = self.used.send(batch);

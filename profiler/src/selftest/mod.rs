@@ -1,10 +1,11 @@
 //! `prof test`: what this machine allows, and small programs to try prof on.
 
+pub mod scheduler_load;
 pub mod workloads;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::capture::{CallGraph, EventRequest, Limits, Target, checks};
+use crate::capture::{CallGraph, EventRequest, Limits, Target, Tracing, checks};
 use crate::record::{self, Output};
 use crate::replay::{self, Input, Replay};
 
@@ -21,7 +22,7 @@ const fn check(name: &'static str, about: &'static str, run: fn() -> Result<()>)
     Check { name, about, is_optional: false, run }
 }
 
-pub const CHECKS: [Check; 11] = [
+pub const CHECKS: [Check; 12] = [
     check("Sampling your own programs", "opens cpu-clock:u, which every recording needs", || {
         checks::event("cpu-clock:u", CallGraph::None)
     }),
@@ -48,6 +49,11 @@ pub const CHECKS: [Check; 11] = [
     ),
     check("Kernel BTF", "finds the kernel's fields that the BPF program reads", checks::btf),
     check("BPF unwinder", "loads the program that unwinds stacks in the kernel", checks::bpf),
+    check(
+        "Tracing waits and locks",
+        "loads the programs for lock, sched and --off-cpu",
+        checks::lock_tracing,
+    ),
     check("The /proc file system", "looks for /proc, which describes running processes", checks::proc),
     check(
         "Kernel symbols",
@@ -65,6 +71,7 @@ fn whole_stacks() -> Result<()> {
             rate: None,
             call_graph: CallGraph::DEFAULT,
         },
+        tracing: Tracing::Nothing,
         target: Target::default(),
         command: [program.as_os_str(), "test".as_ref(), "-w".as_ref(), "leafloop".as_ref(), "0.1".as_ref()]
             .map(Into::into)

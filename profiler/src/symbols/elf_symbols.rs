@@ -1,9 +1,9 @@
-//! Collects the symbols of code from ELF symbol tables.
+//! Collects the symbols of code, or of data, from ELF symbol tables.
 
 use std::ops::Range;
 
 use bytes::Bytes;
-use object::elf::{STB_GLOBAL, STB_LOCAL, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE};
+use object::elf::{STB_GLOBAL, STB_LOCAL, STT_FUNC, STT_GNU_IFUNC, STT_NOTYPE, STT_OBJECT};
 use object::read::elf::{ElfFile, FileHeader, Sym, SymbolTable as ElfSymbols};
 use object::{Architecture, Endianness, Object, ObjectSection};
 
@@ -16,6 +16,7 @@ pub struct Collector {
     symbols: Vec<Symbol>,
     strings: Vec<Bytes>,
     descriptors: Option<Descriptors>,
+    wants_data: bool,
 }
 
 /// `.opd`. On PPC64 ELFv1 a function's symbol points at a descriptor there, which points at the
@@ -38,11 +39,19 @@ impl Collector {
         Self { descriptors: descriptors(), ..Self::default() }
     }
 
+    pub fn for_data() -> Self {
+        Self { wants_data: true, ..Self::default() }
+    }
+
     /// Adds `.symtab` and `.dynsym`.
     pub fn add(&mut self, elf: &Elf) {
         let Some(object) = elf.object() else { return };
         let mut code = vec![None];
-        code.extend(object.sections().map(|section| is_code(&section).then(|| elf.section_range(&section))));
+        code.extend(
+            object
+                .sections()
+                .map(|section| (is_code(&section) != self.wants_data).then(|| elf.section_range(&section))),
+        );
         match &object {
             object::File::Elf32(file) => self.add_file(elf, file, &code),
             object::File::Elf64(file) => self.add_file(elf, file, &code),
@@ -85,7 +94,9 @@ impl Collector {
             let (name, size) = (symbol.st_name(endian), symbol.st_size(endian).into());
             let is_label = || !matches!(strings.get(name as usize), Some(b'$' | b'.'));
             let is_function = matches!(symbol.st_type(), STT_FUNC | STT_GNU_IFUNC);
-            (name != 0 && (is_function || (symbol.st_type() == STT_NOTYPE && is_label()))).then_some(())?;
+            let is_code = is_function || (symbol.st_type() == STT_NOTYPE && is_label());
+            (name != 0 && if self.wants_data { symbol.st_type() == STT_OBJECT && size > 0 } else { is_code })
+                .then_some(())?;
             let section = table.symbol_section(endian, symbol, index).ok()??.0;
             let value = elf.symbol_base(section).wrapping_add(symbol.st_value(endian).into()) & mask;
             let (start, limit) = match self.descriptors.as_ref().filter(|opd| opd.addresses.contains(&value))

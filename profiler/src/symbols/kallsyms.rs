@@ -17,6 +17,10 @@ const LAST_SYMBOL_BYTES: u64 = 4096;
 /// The owner of BPF programs and their trampolines.
 const BPF: &[u8] = b"bpf";
 
+/// The letters of each kind of symbol.
+const CODE: &[u8] = b"TtWw";
+const DATA: &[u8] = b"DdBb";
+
 pub struct Kallsyms(SymbolTable);
 
 pub struct KernelSymbol<'a> {
@@ -43,7 +47,7 @@ struct Extents {
 impl Kallsyms {
     /// From a saved copy.
     pub fn parse(text: &[u8]) -> Result<Self, Unnamed> {
-        Self::parse_within(text, &Extents::default())
+        Self::parse_within(text, CODE, &Extents::default())
     }
 
     /// The running kernel with its modules and BPF programs, as they are now.
@@ -53,8 +57,14 @@ impl Kallsyms {
             kernel::modules().into_iter().map(|module| (module.name.into_bytes(), module.addresses));
         Self::parse_within(
             &text,
+            CODE,
             &Extents { modules: modules.collect(), programs: kernel::bpf_function_sizes() },
         )
+    }
+
+    /// The static variables instead. There are none without CONFIG_KALLSYMS_ALL.
+    pub fn of_running_variables() -> Result<Self, Unnamed> {
+        Self::parse_within(&kernel::kallsyms().map_err(|_| Unnamed::NoKallsyms)?, DATA, &Extents::default())
     }
 
     /// Only the running kernel itself. The kernel takes long to print its symbols, and these stay
@@ -80,7 +90,7 @@ impl Kallsyms {
         Ok(all)
     }
 
-    fn parse_within(text: &[u8], extents: &Extents) -> Result<Self, Unnamed> {
+    fn parse_within(text: &[u8], kinds: &[u8], extents: &Extents) -> Result<Self, Unnamed> {
         let (mut symbols, mut strings) = (Vec::new(), vec![0]);
         let mut saw_line = false;
         let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
@@ -97,9 +107,9 @@ impl Kallsyms {
                 b'W' | b'w' => binding::WEAK,
                 _ => binding::LOCAL,
             };
-            // Whatever is not code only ends the symbol before it.
+            // Any other kind only ends the symbol before it.
             let mut symbol = Symbol { start, end: start, name: 0, strings: 0, binding, has_size: 0 };
-            if b"TtWw".contains(&kind) && !ends_code {
+            if kinds.contains(&kind) && !ends_code {
                 symbol.end = extents.end_of(start, owner);
                 symbol.name = strings.len() as u32;
                 strings.extend_from_slice(name);
@@ -222,7 +232,7 @@ ffffffffc0100000 t bpf_prog_0_x\t[bpf]
             modules: [(b"zram".to_vec(), 0xffffffffc0001000..0xffffffffc0005000)].into(),
             programs: [(0xffffffffc0100000, 0x40)].into(),
         };
-        let kallsyms = Kallsyms::parse_within(TEXT.as_bytes(), &extents).unwrap();
+        let kallsyms = Kallsyms::parse_within(TEXT.as_bytes(), CODE, &extents).unwrap();
         let expected = [
             (0xffffffff81000200, None),
             (0xffffffffc0001fff, Some("first")),

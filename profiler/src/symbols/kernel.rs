@@ -52,6 +52,7 @@ pub struct RecordedKernel {
     pub looks_like_running: bool,
     core: OnceLock<Result<Kallsyms, Unnamed>>,
     with_modules: OnceLock<Result<Kallsyms, Unnamed>>,
+    variables: OnceLock<Option<Kallsyms>>,
 }
 
 /// A list of symbols, and what to add to an image's offset to get an address in it.
@@ -66,6 +67,7 @@ impl RecordedKernel {
             looks_like_running: features.hostname == hostname && features.os_release == release,
             core: OnceLock::new(),
             with_modules: OnceLock::new(),
+            variables: OnceLock::new(),
         }
     }
 
@@ -129,6 +131,21 @@ impl RecordedKernel {
         let kallsyms =
             self.with_modules.get_or_init(Kallsyms::of_running_kernel).as_ref().map_err(|&cause| cause)?;
         Ok((kallsyms, loaded.addresses.start))
+    }
+
+    /// The name of a static variable, if the recording is of this very boot.
+    pub fn variable(&self, address: u64, images: &Images) -> Option<String> {
+        let is_this_boot = || {
+            self.is_running(images)
+                && images.kernel().and_then(|image| {
+                    shift(image, images, |name| Kallsyms::of_running_core().ok()?.address_of(name))
+                }) == Some(0)
+        };
+        self.variables
+            .get_or_init(|| is_this_boot().then(Kallsyms::of_running_variables)?.ok())
+            .as_ref()?
+            .find(address)
+            .map(|found| found.range.label(address, super::demangle))
     }
 
     /// vmlinux or a module's file.

@@ -11,9 +11,12 @@ mod names;
 mod resolver;
 mod symbolizer;
 mod table;
+mod variables;
 
+pub use self::demangle::demangle;
 pub use self::functions::Functions;
 pub use self::kallsyms::{Kallsyms, KernelSymbol};
 pub use self::kernel::{KernelFiles, RecordedKernel};
 pub use self::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, SiteId, Unnamed};
 pub use self::symbolizer::{Detail, Symbolizer};
+pub use self::variables::Variables;

@@ -62,9 +62,9 @@ impl Symbolizer {
     }
 
     /// Takes in names that the recording holds.
-    pub fn embed(&mut self, path: &[u8], file: FileId, functions: Vec<NamedRange>) {
+    pub fn embed(&mut self, path: &[u8], file: FileId, functions: &[NamedRange]) {
         let names = self.embedded.entry((path.into(), file)).or_default();
-        names.extend(functions.into_iter().map(|function| (function.start, function.into_owned())));
+        names.extend(functions.iter().map(|function| (function.start, function.clone().into_owned())));
     }
 
     /// Gives frames to those of `sites` that have none yet.

@@ -3,9 +3,13 @@
 pub mod call_graph;
 pub mod flamegraph;
 pub mod header;
+pub mod lock_tables;
+pub mod locks;
 pub mod report;
+pub mod sched;
 pub mod script;
 pub mod script_fields;
+mod table;
 
 use crate::symbols::{Line, Names};
 use crate::text::base_name;

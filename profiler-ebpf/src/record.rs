@@ -1,0 +1,172 @@
+//! Puts a record with the current task's stacks into this CPU's ring. All programs share this.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated::{
+    bpf_get_smp_processor_id, bpf_get_stack, bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_ringbuf_output,
+};
+use profiler_common::MAX_KERNEL_FRAMES;
+use profiler_common::ring::{Head, PT_REGS_WORDS, Sample, kind};
+use profiler_common::step::End;
+
+use crate::copy;
+use crate::maps::{COUNTERS, PROCESSES, RINGS, Ring, SCRATCH, setting};
+use crate::task::Task;
+use crate::verifier::opaque;
+use crate::walk::{MAX_WORDS, Scratch};
+
+/// Each program has working memory of its own on each CPU. One program can interrupt another, but
+/// the kernel never runs the same one twice at once there.
+#[derive(Clone, Copy)]
+pub enum Slot {
+    Sample = 0,
+    Switch = 1,
+    Wake = 2,
+    Contend = 3,
+}
+
+pub struct Record {
+    pub scratch: &'static mut Scratch,
+    ring: &'static Ring,
+    pub task: Task,
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn cpu() -> u32 {
+    // SAFETY: the helper has no preconditions.
+    unsafe { bpf_get_smp_processor_id() }
+}
+
+/// Writes the record that `fill` completes, and counts the time that this takes, or its loss.
+#[inline(always)]
+pub fn write(slot: Slot, event: u16, fill: impl FnOnce(&mut Record)) {
+    let (cpu, time) = (cpu(), now());
+    let is_written = (|| {
+        let element = SCRATCH.get_ptr_mut(cpu * setting!(slots) + slot as u32)?;
+        // SAFETY: this CPU's element for this program.
+        let scratch = unsafe { &mut *element };
+        let mut record = Record { scratch, ring: RINGS.get(cpu)?, task: Task::current() };
+        let (pid, tid) = record.task.ids();
+        let sample = &mut record.scratch.sample;
+        sample.head = Head { time, kind: kind::UNWOUND, tid };
+        (sample.pid, sample.event, sample.kernel_frames, sample.end, sample.salt) =
+            (pid, event, 0, End::NoUserStack as u8, 0);
+        record.scratch.used = 0;
+        fill(&mut record);
+        record.submit()
+    })();
+    count(cpu, is_written.is_none(), now() - time);
+}
+
+/// Writes a record without stacks.
+#[inline(always)]
+pub fn write_mark<T>(mark: &T) {
+    let cpu = cpu();
+    if RINGS.get(cpu).is_none_or(|ring| ring.output_untyped::<T>(mark, BPF_RB_NO_WAKEUP.into()).is_err()) {
+        count(cpu, true, 0);
+    }
+}
+
+#[inline(always)]
+fn count(cpu: u32, is_lost: bool, nanoseconds: u64) {
+    use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
+    if let Some(counters) = COUNTERS.get_ptr_mut(cpu) {
+        // SAFETY: fields of a map value. Another program may interrupt the addition of times, which
+        // then loses one of them.
+        unsafe {
+            (*counters).nanoseconds += nanoseconds;
+            if is_lost {
+                atomic_xadd::<_, _, { Relaxed }>(&raw mut (*counters).lost_samples, 1u64);
+            }
+        }
+    }
+}
+
+impl Record {
+    /// `FIRST` words must be filled already.
+    #[inline(always)]
+    pub fn add_kernel_stack<const FIRST: usize>(&mut self, context: *mut c_void) {
+        let room = &mut self.scratch.words[FIRST..][..MAX_KERNEL_FRAMES];
+        // SAFETY: the helper fills no more than that room.
+        let bytes = unsafe { bpf_get_stack(context, room.as_mut_ptr().cast(), size_of_val(room) as u32, 0) };
+        let frames = bytes.max(0) as u64 / 8;
+        self.scratch.sample.kernel_frames = frames as u8;
+        self.scratch.used = FIRST as u64 + frames;
+    }
+
+    /// Says whether the stack had to be copied.
+    #[inline(always)]
+    pub fn add_user_stack(&mut self) -> bool {
+        let Self { scratch, ring, task } = self;
+        let registers = task.user_registers();
+        let frame = match task.user_frame(registers) {
+            Ok(frame) => frame,
+            Err(end) => {
+                scratch.sample.end = end as u8;
+                return false;
+            }
+        };
+        scratch.sample.identity = task.identity();
+        scratch.first_user_word = scratch.used;
+        // SAFETY: user space only ever replaces whole values, which the walk notices.
+        match unsafe { PROCESSES.get(scratch.sample.pid) } {
+            Some(process) if process.identity == scratch.sample.identity => {
+                scratch.walk(process, frame, registers)
+            }
+            _ => {
+                scratch.push(frame.pc);
+                scratch.sample.end = End::NoMapping as u8;
+            }
+        }
+        // User space may know mappings and tables that are not here yet. It starts again from the top,
+        // since a mapping that was just replaced may have led the walk astray.
+        let end = scratch.sample.end;
+        if end != End::NoMapping as u8 && end != End::Unreadable as u8 {
+            return false;
+        }
+        if !copy::has_room(ring) {
+            scratch.sample.end = End::RingFull as u8;
+            return false;
+        }
+        copy::send_stack(ring, &scratch.sample.head, *task, frame.sp);
+        let first = opaque(scratch.first_user_word) as usize % 256;
+        let room = &mut scratch.words[first..][..PT_REGS_WORDS];
+        // SAFETY: the helper fills no more than that room.
+        unsafe {
+            bpf_probe_read_kernel(room.as_mut_ptr().cast(), size_of_val(room) as u32, registers.cast())
+        };
+        scratch.used = (first + PT_REGS_WORDS) as u64;
+        scratch.sample.head.kind = kind::COPIED;
+        true
+    }
+
+    #[inline(always)]
+    fn submit(self) -> Option<()> {
+        let Self { scratch, ring, .. } = self;
+        let words = opaque(scratch.used);
+        if words > MAX_WORDS as u64 {
+            return None;
+        }
+        let bytes = size_of::<Sample>() as u64 + words * 8;
+        scratch.bytes_since_wakeup += bytes;
+        // After a copy, the sooner user space loads what was missing, the fewer copies follow.
+        let wake = scratch.sample.head.kind == kind::COPIED
+            || scratch.bytes_since_wakeup > setting!(wake_bytes).into();
+        if wake {
+            scratch.bytes_since_wakeup = 0;
+        }
+        let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+        let ring = core::ptr::from_ref(ring).cast_mut().cast();
+        // SAFETY: `words` follows `sample`, and holds that many.
+        let failed =
+            unsafe { bpf_ringbuf_output(ring, (&raw mut scratch.sample).cast(), bytes, flags.into()) };
+        (failed == 0).then_some(())
+    }
+}

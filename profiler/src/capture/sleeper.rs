@@ -1,0 +1,49 @@
+//! Describes a thread that was asleep before tracing began, with the records that the kernel would have sent.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use bytemuck::{Zeroable, bytes_of};
+use profiler_common::PAGE_SIZE;
+use profiler_common::ring::{Detail, Head, PT_REGS_WORDS, Sample, StackPage, event, kind};
+use profiler_common::rule::register;
+use profiler_common::step::{End, pt_regs_index};
+
+const MAX_PAGES: usize = 32;
+
+/// Gives nothing for a thread that is running, or that ran while it was read.
+pub fn describe(pid: u32, tid: u32, time: u64) -> Option<Vec<Vec<u8>>> {
+    // The system call's number, its six arguments, the stack pointer and the instruction pointer.
+    let state = || std::fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall")).ok();
+    let before = state()?;
+    let (number, rest) = before.split_once(' ')?;
+    let fields: Vec<u64> = rest
+        .split_whitespace()
+        .flat_map(|field| u64::from_str_radix(field.trim_start_matches("0x"), 16))
+        .collect();
+    let [first, second, third, _, _, _, sp, pc @ 1..=u64::MAX] = fields[..] else { return None };
+
+    let (memory, mut records) = (File::open(format!("/proc/{pid}/task/{tid}/mem")).ok()?, Vec::new());
+    for address in (sp & !(PAGE_SIZE as u64 - 1)..u64::MAX).step_by(PAGE_SIZE).take(MAX_PAGES) {
+        let mut page =
+            StackPage { head: Head { time, kind: kind::STACK_PAGE, tid }, address, ..StackPage::zeroed() };
+        if memory.read_exact_at(&mut page.bytes, address).is_err() {
+            break;
+        }
+        records.push(bytes_of(&page).to_vec());
+    }
+    // The other registers are not shown, so a frame that needs one before it is restored ends the stack.
+    let mut registers = [0u64; PT_REGS_WORDS];
+    (registers[pt_regs_index(register::SP)], registers[pt_regs_index(register::IP)]) = (sp, pc);
+    let sample = Sample {
+        head: Head { time, kind: kind::COPIED, tid },
+        pid,
+        event: event::ASLEEP,
+        end: End::NoMapping as u8,
+        ..Sample::zeroed()
+    };
+    let detail =
+        Detail { syscall: number.parse().ok()?, arguments: [first, second, third], ..Detail::default() };
+    records.push([bytes_of(&sample), bytes_of(&detail), bytes_of(&registers)].concat());
+    (state()? == before).then_some(records)
+}

@@ -1,0 +1,213 @@
+//! The records on their way into the file, with the machine that they describe.
+
+use std::io;
+
+use hashbrown::HashSet;
+use profiler_common::step::End;
+
+use super::account::Account;
+use super::files::Files;
+use super::kernel_code::KernelCode;
+use super::names::NameCollector;
+use super::uploads::Uploads;
+use crate::binary::build_id_cache::BuildIdCache;
+use crate::capture::snapshot;
+use crate::machine::Machine;
+use crate::perfdata::cursor::Words;
+use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record};
+use crate::perfdata::sample::{Sample, context};
+use crate::perfdata::writer::{self, Writer};
+
+/// Records are compressed in pieces of this size, while they are still in the CPU's cache.
+const PIECE_BYTES: usize = writer::CHUNK_BYTES - (10 << 10);
+
+/// Leaf first.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stack {
+    pub kernel: Vec<u64>,
+    pub user: Vec<u64>,
+    pub end: End,
+}
+
+impl Default for Stack {
+    fn default() -> Self {
+        Self { kernel: Vec::new(), user: Vec::new(), end: End::NoUserStack }
+    }
+}
+
+pub struct Stream {
+    pub machine: Machine,
+    pub files: Files,
+    pub kernel: KernelCode,
+    pub uploads: Option<Uploads>,
+    pub account: Account,
+    /// The account of what is in the file.
+    written: Account,
+    names: NameCollector,
+    /// Processes that were read from /proc since the last flush.
+    reread: HashSet<u32>,
+    chain: Vec<u64>,
+    /// What follows the names that it needs.
+    records: Vec<u8>,
+    writer: Writer,
+}
+
+impl Stream {
+    pub fn new(writer: Writer, uploads: Option<Uploads>, account: Account) -> Self {
+        Self {
+            machine: Machine::default(),
+            files: Files::default(),
+            kernel: KernelCode::default(),
+            uploads,
+            written: account.clone(),
+            account,
+            names: NameCollector::default(),
+            reread: HashSet::new(),
+            chain: Vec::new(),
+            records: Vec::new(),
+            writer,
+        }
+    }
+
+    /// Adds a record that is not a sample.
+    pub fn add_record(&mut self, origin: &Origin, record: &Record) {
+        if let Record::Mmap(mmap) = record
+            && mmap.pid != KERNEL_PID
+        {
+            return self.add_mapping(origin, *mmap);
+        }
+        self.machine.apply(origin.time, record);
+        self.account.quality.add_record(record);
+        record.write(origin, &mut self.records);
+        let has_exited = |pid| self.machine.process(pid).is_none_or(|process| process.has_exited());
+        match (record, &mut self.uploads) {
+            (Record::Comm { pid, exec: true, .. }, Some(uploads)) => uploads.forget(*pid),
+            (Record::Exit(task), Some(uploads)) if has_exited(task.pid) => uploads.forget(task.pid),
+            _ => {}
+        }
+    }
+
+    fn add_mapping(&mut self, origin: &Origin, mut mmap: Mmap) {
+        let file = self.files.open(&mut mmap, origin.time, &self.machine);
+        let record = Record::Mmap(mmap);
+        self.machine.apply(origin.time, &record);
+        record.write(origin, &mut self.records);
+        let Some(mapping) = self.machine.space(mmap.pid).and_then(|space| space.find(mmap.start)) else {
+            return;
+        };
+        if let Some(file) = file {
+            self.files.assign(mapping.image, file);
+        }
+        if let Some(uploads) = &mut self.uploads {
+            uploads.mapped(mmap.pid, mapping);
+        }
+    }
+
+    pub fn is_mapped(&self, pid: u32, address: u64) -> bool {
+        self.machine.space(pid).is_some_and(|space| space.find(address).is_some())
+    }
+
+    /// For a process that the side band has not described: it is no target but wakes one, it joined the
+    /// cgroup or user late, or its records were lost.
+    pub fn reread(&mut self, origin: &Origin) {
+        if origin.pid != 0 && self.reread.insert(origin.pid) {
+            let mut is_first = true;
+            snapshot::describe_process(origin.pid, |mut record| {
+                // What was known of it may be of an earlier program.
+                if let Record::Comm { exec, .. } = &mut record {
+                    *exec = std::mem::take(&mut is_first);
+                }
+                self.add_record(origin, &record);
+            });
+        }
+    }
+
+    /// Sees to it that the file has the mappings and names of this stack.
+    pub fn add_names(&mut self, origin: &Origin, stack: &Stack) {
+        if let Some(space) = self.machine.space(origin.pid) {
+            self.names.add_user_stack(space, &stack.user);
+        }
+        let mut next = 0;
+        while let Some(unmapped) = self.names.add(&self.machine.kernel, &stack.kernel[next..]) {
+            next += unmapped;
+            let mut is_mapped = false;
+            self.kernel.describe(stack.kernel[next], self.machine.images.kernel().is_some(), |record| {
+                self.machine.apply(origin.time, &record);
+                record.write(origin, &mut self.records);
+                is_mapped = true;
+            });
+            next += usize::from(!is_mapped);
+        }
+    }
+
+    /// `stack` is `None` for an event without stacks.
+    pub fn add_sample(&mut self, origin: &Origin, sample: Sample, stack: Option<&Stack>) {
+        self.chain.clear();
+        for (marker, frames) in
+            stack.iter().flat_map(|stack| [(context::KERNEL, &stack.kernel), (context::USER, &stack.user)])
+        {
+            if !frames.is_empty() {
+                self.chain.push(marker);
+                self.chain.extend_from_slice(frames);
+            }
+        }
+        let (chain, end) =
+            (stack.map(|_| Words::native(&self.chain)), stack.map_or(End::Unchecked, |stack| stack.end));
+        Record::Sample(Sample { chain, end: Some(end), ..sample }).write(origin, &mut self.records);
+        self.account.quality.add_sample(end);
+        let [_, last] = self.writer.features.sample_times.get_or_insert([origin.time; 2]);
+        *last = origin.time.max(*last);
+    }
+
+    /// Compresses the records so far, if they are many.
+    #[inline]
+    pub fn pack_if_full(&mut self) -> io::Result<()> {
+        if self.records.len() >= PIECE_BYTES { self.pack() } else { Ok(()) }
+    }
+
+    fn pack(&mut self) -> io::Result<()> {
+        if self.records.is_empty() {
+            return Ok(());
+        }
+        self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
+        writer::end_round(&mut self.records);
+        self.writer.add(&self.records).map(|()| self.records.clear())
+    }
+
+    /// Puts all records so far in the file.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.reread.clear();
+        self.kernel.tick();
+        self.pack()?;
+        self.writer.flush()?;
+        self.written.clone_from(&self.account);
+        Ok(())
+    }
+
+    pub fn forget_removed_modules(&mut self, time: u64) {
+        for record in self.kernel.forget_removed_modules(&self.machine) {
+            self.add_record(&Origin { time, ..Origin::default() }, &record);
+        }
+    }
+
+    pub fn finish(mut self, cache: Option<BuildIdCache>) -> (Account, io::Result<()>) {
+        let mut account = self.written;
+        let mut cache_error = None;
+        for id in self.names.sampled_images() {
+            let image = &self.machine.images[id];
+            let Some(build) = self.machine.images.build_id_entry(image) else { continue };
+            self.writer.features.build_ids.push(build);
+            if let Some((cache, file)) =
+                cache.as_ref().zip(self.files.get(id).filter(|file| file.elf.is_intact()))
+            {
+                cache_error = file.add_to_cache(cache, image).err().or(cache_error);
+            }
+        }
+        if let Some(error) = cache_error {
+            log::info!("not all sampled files are in the build-id cache: {error:#}");
+        }
+        account.kernel_problem = self.kernel.problem();
+        let finished = self.writer.finish().map(|bytes| account.file_bytes = bytes);
+        (account, finished)
+    }
+}

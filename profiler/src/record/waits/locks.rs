@@ -1,0 +1,259 @@
+//! Follows the waits for locks, and charges each to those who held the lock.
+//!
+//! A release shows only as the wake-up that it causes. A long wait may be ended by a quick holder that
+//! merely came last, so a wait is shared among all the releases that it spanned: each gets the time
+//! since the one before it.
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+use profiler_common::ring::{contention, syscall, wake};
+
+use super::Actor;
+use super::classify::{self, Class, Place};
+use super::lock_names::LockNames;
+use super::sums::Sums;
+use crate::capture::LockTracing;
+use crate::perfdata::payload::WaitPayload;
+use crate::record::stream::Stream;
+
+const WAIT: usize = 0;
+const HOLD: usize = 1;
+/// A wait that spans more releases than this blames nobody for its first part.
+const MAX_RELEASES: usize = 1 << 16;
+
+struct Open {
+    waiter: Actor,
+    lock: usize,
+    kind: Option<&'static str>,
+    is_futex: bool,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// When each open wait began, oldest first, and whose it is.
+    waiters: VecDeque<(u64, u32)>,
+    releases: VecDeque<Actor>,
+    /// The time of the last release that did not fit.
+    forgotten_until: u64,
+}
+
+/// A wait for a kernel lock. Its actor has the time at which it began.
+struct Contention {
+    open: Open,
+    holder: Option<Actor>,
+}
+
+pub struct Locks {
+    options: LockTracing,
+    names: LockNames,
+    open: HashMap<u32, Open>,
+    /// For each futex that has waiters.
+    queues: HashMap<usize, Queue>,
+    /// By thread, innermost last: an interrupt may contend while its thread does.
+    contentions: HashMap<u32, Vec<Contention>>,
+}
+
+impl Locks {
+    pub fn new(options: LockTracing) -> Self {
+        Self {
+            options,
+            names: LockNames::default(),
+            open: HashMap::new(),
+            queues: HashMap::new(),
+            contentions: HashMap::new(),
+        }
+    }
+
+    pub(super) fn blocks(&mut self, stream: &mut Stream, waiter: &Actor) {
+        let tid = waiter.origin.tid;
+        self.close(tid);
+        if !self.options.user || self.contentions.contains_key(&tid) {
+            return;
+        }
+        let Some(Class { place, kind, is_idle }) =
+            classify::functions(stream, waiter, &self.options).classify(&waiter.detail)
+        else {
+            return;
+        };
+        // A cut stack may lack the very function that says so.
+        if (is_idle && !self.options.idle) || (kind.is_none() && waiter.stack.stack.user.len() < 2) {
+            stream.account.unexplained_waits += u64::from(!is_idle);
+            return;
+        }
+        let (lock, is_futex) =
+            (self.names.user_lock(stream, waiter.origin.pid, place), matches!(place, Place::Futex { .. }));
+        if is_futex {
+            self.queues.entry(lock).or_default().waiters.push_back((waiter.origin.time, tid));
+        }
+        self.open.insert(tid, Open { waiter: waiter.clone(), lock, kind, is_futex });
+    }
+
+    pub(super) fn woken(&mut self, stream: &Stream, tid: u32, waker: &Actor) {
+        if let Some(contentions) = self.contentions.get_mut(&tid) {
+            let sleeping = contentions
+                .iter_mut()
+                .find(|contention| contention::may_sleep(contention.open.waiter.detail.flags));
+            return sleeping.into_iter().for_each(|contention| {
+                contention.holder = Some(waker.clone()).filter(|waker| !waker.is_interrupt())
+            });
+        }
+        let Some(open) = self.open.get_mut(&tid).filter(|open| open.is_futex && is_release(open, waker))
+        else {
+            return;
+        };
+        open.kind = open.kind.or_else(|| classify::functions(stream, waker, &self.options).releases());
+        let Some(queue) = self.queues.get_mut(&open.lock) else { return };
+        queue.releases.push_back(waker.clone());
+        if queue.releases.len() > MAX_RELEASES {
+            queue.forgotten_until = queue.releases.pop_front().map_or(0, |release| release.origin.time);
+        }
+    }
+
+    pub(super) fn runs(
+        &mut self,
+        stream: &mut Stream,
+        sums: &mut Sums,
+        tid: u32,
+        waker: Option<Actor>,
+        time: u64,
+    ) {
+        let Some(open) = self.open.get(&tid) else { return };
+        // The kernel ends a join for the thread that exits.
+        if open.kind.is_none()
+            && waker.as_ref().is_some_and(|waker| waker.detail.flags == wake::EXITING)
+            && !self.options.idle
+        {
+            return self.close(tid);
+        }
+        // A time-out or a signal blames nobody.
+        let holder = waker.filter(|waker| is_release(open, waker));
+        let (start, waiter) = (open.waiter.origin.time, &open.waiter);
+        // After a requeue, or among several futexes, the one that was released is the lock.
+        let released = holder.as_ref().filter(|holder| {
+            open.kind.is_none()
+                && holder.origin.pid == waiter.origin.pid
+                && holder.detail.syscall == syscall::FUTEX
+        });
+        let released = released
+            .map(|holder| holder.detail.arguments[0])
+            .filter(|&address| address != waiter.detail.arguments[0]);
+        let lock = released.map_or(open.lock, |address| {
+            self.names.user_lock(stream, waiter.origin.pid, Place::Futex { address, is_shared: true })
+        });
+        let number = self.names.number(stream, lock, open.kind.unwrap_or("futex"));
+        self.names.tell_cgroup(stream, waiter.detail.cgroup);
+        let payload = WaitPayload { lock: number, cgroup: waiter.detail.cgroup, ..WaitPayload::default() };
+        let other = holder.as_ref().map_or(0, |holder| holder.origin.tid);
+        sums.add(
+            stream,
+            time,
+            (WAIT, waiter),
+            None,
+            time.saturating_sub(start),
+            WaitPayload { other, ..payload },
+        );
+
+        if let Some(last) = &holder {
+            let mut charged_until = start;
+            if let Some(queue) = self.queues.get(&open.lock) {
+                charged_until = start.max(queue.forgotten_until);
+                let spanned = queue
+                    .releases
+                    .range(queue.releases.partition_point(|release| release.origin.time <= start)..);
+                for release in spanned.take_while(|release| release.origin.time < last.origin.time) {
+                    let until = release.origin.time.max(charged_until);
+                    sums.add(
+                        stream,
+                        time,
+                        (HOLD, release),
+                        None,
+                        until - std::mem::replace(&mut charged_until, until),
+                        payload,
+                    );
+                }
+            }
+            sums.add(stream, time, (HOLD, last), None, time.saturating_sub(charged_until), payload);
+        }
+        self.close(tid);
+    }
+
+    fn close(&mut self, tid: u32) {
+        let Some(open) = self.open.remove(&tid) else { return };
+        let Some(queue) = self.queues.get_mut(&open.lock) else { return };
+        if let Some(place) = queue.waiters.iter().position(|&(_, waiter)| waiter == tid) {
+            queue.waiters.remove(place);
+        }
+        let Some(&(oldest, _)) = queue.waiters.front() else { return drop(self.queues.remove(&open.lock)) };
+        queue.releases.drain(..queue.releases.partition_point(|release| release.origin.time <= oldest));
+    }
+
+    /// `delay` is how long after the event the wait really began.
+    pub(super) fn contends(&mut self, stream: &mut Stream, mut waiter: Actor, delay: u64) {
+        let (lock, kind) = self.names.kernel_lock(&waiter, || classify::takes_run_queue(stream, &waiter));
+        waiter.origin.time += delay;
+        let contentions = self.contentions.entry(waiter.origin.tid).or_default();
+        // An earlier wait for the same lock has missed its end.
+        contentions.retain(|contention| contention.open.lock != lock);
+        contentions.push(Contention {
+            open: Open { waiter, lock, kind: Some(kind), is_futex: false },
+            holder: None,
+        });
+    }
+
+    pub fn acquires(&mut self, stream: &mut Stream, sums: &mut Sums, tid: u32, address: u64, time: u64) {
+        let Some(contentions) = self.contentions.get_mut(&tid) else { return };
+        let Some(place) =
+            contentions.iter().position(|contention| contention.open.waiter.detail.arguments[0] == address)
+        else {
+            return;
+        };
+        // Those that began inside it have missed their ends.
+        let ended = contentions.drain(place..).next();
+        if contentions.is_empty() {
+            self.contentions.remove(&tid);
+        }
+        ended.into_iter().for_each(|contention| self.add_contention(stream, sums, contention, time));
+    }
+
+    fn add_contention(
+        &mut self,
+        stream: &mut Stream,
+        sums: &mut Sums,
+        Contention { mut open, holder }: Contention,
+        time: u64,
+    ) {
+        let lock = self.names.number(stream, open.lock, open.kind.unwrap_or_default());
+        let (owner, cgroup) = (std::mem::take(&mut open.waiter.detail.other), open.waiter.detail.cgroup);
+        self.names.tell_cgroup(stream, cgroup);
+        let (payload, duration) = (
+            WaitPayload { lock, cgroup, ..WaitPayload::default() },
+            time.saturating_sub(open.waiter.origin.time),
+        );
+        sums.add(stream, time, (WAIT, &open.waiter), None, duration, WaitPayload { other: owner, ..payload });
+        holder.iter().for_each(|holder| sums.add(stream, time, (HOLD, holder), None, duration, payload));
+    }
+
+    pub fn forget_open_waits(&mut self) {
+        self.open.clear();
+        self.queues.clear();
+        self.contentions.clear();
+    }
+
+    pub fn tick(&mut self) {
+        self.names.tick();
+    }
+
+    /// A thread that still sleeps for a kernel lock has waited until `time`.
+    pub fn finish(mut self, stream: &mut Stream, sums: &mut Sums, asleep: &[u32], time: u64) {
+        let open: Vec<_> =
+            asleep.iter().filter_map(|tid| self.contentions.remove(tid)?.into_iter().next()).collect();
+        open.into_iter().for_each(|contention| self.add_contention(stream, sums, contention, time));
+    }
+}
+
+fn is_release(open: &Open, waker: &Actor) -> bool {
+    let is_futex_call =
+        matches!(waker.detail.syscall, syscall::FUTEX | syscall::FUTEX_WAKE | syscall::FUTEX_REQUEUE);
+    !waker.is_interrupt() && !waker.stack.stack.user.is_empty() && (is_futex_call || !open.is_futex)
+}

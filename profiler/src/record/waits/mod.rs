@@ -1,0 +1,215 @@
+//! Pairs the scheduler's events into waits, each with what ended it, for the three kinds of recording that want them.
+
+mod classify;
+mod known_stacks;
+mod lock_names;
+mod locks;
+mod scheduling;
+mod sums;
+
+use std::rc::Rc;
+
+use hashbrown::HashMap;
+use profiler_common::ring::{self, Detail, Mark, TASK_DEAD, event, kind, wake};
+
+use self::known_stacks::{KnownStack, KnownStacks};
+use self::locks::Locks;
+use self::scheduling::Scheduling;
+use self::sums::Sums;
+use super::plan::Plan;
+use super::stream::{Stack, Stream};
+use crate::capture::Tracing;
+use crate::perfdata::payload::WaitPayload;
+use crate::perfdata::record::{Origin, Record};
+
+/// A thread, and where it was.
+#[derive(Clone)]
+struct Actor {
+    origin: Origin,
+    stack: Rc<KnownStack>,
+    detail: Detail,
+}
+
+/// A thread that is off the CPU.
+struct Wait {
+    thread: Actor,
+    is_blocked: bool,
+}
+
+#[derive(Default)]
+struct Thread {
+    wait: Option<Wait>,
+    /// The last one since it ran. This may come before the wait, or without one.
+    waker: Option<Actor>,
+}
+
+enum Consumer {
+    /// With the events for waits and for wakers.
+    OffCpu([usize; 2]),
+    Scheduling(Scheduling),
+    Locks(Locks),
+}
+
+pub struct Waits {
+    consumer: Consumer,
+    threads: HashMap<u32, Thread>,
+    stacks: KnownStacks,
+    sums: Sums,
+    has_started: bool,
+}
+
+impl Actor {
+    /// A wake-up from an interrupt has a cause in the kernel, and no thread behind it.
+    fn is_interrupt(&self) -> bool {
+        self.detail.flags == wake::INTERRUPT
+    }
+}
+
+impl Waits {
+    pub fn new(plan: &Plan) -> Option<Self> {
+        let first = plan.specs.len();
+        let consumer = match &plan.tracing {
+            Tracing::Nothing => return None,
+            Tracing::OffCpu => Consumer::OffCpu([first, first + 1]),
+            Tracing::Wall => Consumer::OffCpu([0, first]),
+            Tracing::Scheduling => Consumer::Scheduling(Scheduling::default()),
+            Tracing::Locks(options) => Consumer::Locks(Locks::new(options.clone())),
+        };
+        Some(Self {
+            consumer,
+            threads: HashMap::new(),
+            stacks: KnownStacks::default(),
+            sums: Sums::default(),
+            has_started: !plan.starts_on_exec,
+        })
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.has_started
+    }
+
+    /// Sees each record that is not a sample, before the stream does.
+    pub fn before_record(&mut self, stream: &mut Stream, time: u64, record: &Record) {
+        match (record, &mut self.consumer) {
+            // What has been summed must be read with the names and mappings that it had.
+            (Record::Comm { .. } | Record::Mmap(_), _) => {
+                self.has_started = true;
+                self.sums.flush(stream, time);
+            }
+            (Record::Fork { task, .. }, Consumer::Scheduling(scheduling)) => scheduling.forked(task, time),
+            (Record::Exit(task), _) => drop(self.threads.remove(&task.tid)),
+            // An open wait may have lost its end, and would then take that of a later one.
+            (Record::Lost(_), consumer) => {
+                self.threads.clear();
+                match consumer {
+                    Consumer::Locks(locks) => locks.forget_open_waits(),
+                    Consumer::Scheduling(scheduling) => *scheduling = Scheduling::default(),
+                    Consumer::OffCpu(_) => {}
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn add_event(
+        &mut self,
+        stream: &mut Stream,
+        mut origin: Origin,
+        record: &ring::Sample,
+        mut detail: Detail,
+        stack: &mut Stack,
+    ) {
+        let is_interrupt =
+            record.event == event::WAKE && known_stacks::keep_only_interrupt(stream, &detail, stack);
+        if is_interrupt {
+            (origin.pid, origin.tid, detail.flags) = (0, 0, wake::INTERRUPT);
+        } else if record.event == event::WAKE && !stream.machine.knows_thread(origin.tid) {
+            stream.reread(&origin);
+        }
+        let actor = Actor { stack: self.stacks.intern(stream, &origin, stack), origin, detail };
+        match (record.event, &mut self.consumer) {
+            (event::WAKE, consumer) => {
+                if let Consumer::Locks(locks) = consumer {
+                    locks.woken(stream, detail.other, &actor);
+                }
+                self.threads.entry(detail.other).or_default().waker = Some(actor);
+            }
+            (event::CONTEND, Consumer::Locks(locks)) => locks.contends(stream, actor, record.period),
+            (event::ASLEEP, _)
+                if self.threads.get(&origin.tid).is_some_and(|thread| thread.wait.is_some()) => {}
+            (_, consumer) => {
+                match consumer {
+                    Consumer::Locks(locks) => locks.blocks(stream, &actor),
+                    Consumer::Scheduling(scheduling) => scheduling.stops(stream, &actor),
+                    Consumer::OffCpu(_) => {}
+                }
+                if detail.flags & TASK_DEAD != 0 {
+                    self.threads.remove(&origin.tid);
+                } else {
+                    self.threads.entry(origin.tid).or_default().wait =
+                        Some(Wait { thread: actor, is_blocked: record.event != event::PREEMPT });
+                }
+            }
+        }
+    }
+
+    pub fn add_mark(&mut self, stream: &mut Stream, mark: &Mark) {
+        let (tid, time) = (mark.head.tid, mark.head.time);
+        match (mark.head.kind, &mut self.consumer) {
+            (kind::ACQUIRE, Consumer::Locks(locks)) => {
+                locks.acquires(stream, &mut self.sums, tid, mark.lock, time)
+            }
+            _ => {
+                let Thread { wait, waker } = self.threads.remove(&tid).unwrap_or_default();
+                self.end_wait(stream, tid, wait, waker, time);
+            }
+        }
+    }
+
+    fn end_wait(
+        &mut self,
+        stream: &mut Stream,
+        tid: u32,
+        wait: Option<Wait>,
+        waker: Option<Actor>,
+        time: u64,
+    ) {
+        let waker = waker.filter(|_| wait.as_ref().is_none_or(|wait| wait.is_blocked));
+        match (&mut self.consumer, wait) {
+            (Consumer::Scheduling(scheduling), wait) => scheduling.runs(tid, wait, waker, time),
+            (Consumer::Locks(locks), Some(_)) => locks.runs(stream, &mut self.sums, tid, waker, time),
+            (Consumer::OffCpu([event, waker_event]), Some(Wait { thread, .. })) => {
+                let duration = time.saturating_sub(thread.origin.time);
+                let waker = waker.as_ref().map(|waker| (*waker_event, waker));
+                self.sums.add(stream, time, (*event, &thread), waker, duration, WaitPayload::default());
+            }
+            (_, None) => {}
+        }
+    }
+
+    pub fn tick(&mut self, stream: &mut Stream, time: u64) {
+        self.sums.flush(stream, time);
+        self.stacks.prune();
+        if let Consumer::Locks(locks) = &mut self.consumer {
+            locks.tick();
+        }
+    }
+
+    /// Waits that are still open count up to `time`.
+    pub fn finish(mut self, stream: &mut Stream, time: u64) {
+        let mut open: Vec<_> = std::mem::take(&mut self.threads).into_iter().collect();
+        open.sort_by_key(|&(tid, _)| tid);
+        let asleep: Vec<u32> =
+            open.iter().filter(|(_, thread)| thread.wait.is_some()).map(|&(tid, _)| tid).collect();
+        for (tid, Thread { wait, waker }) in open {
+            let waker = waker.filter(|waker| {
+                wait.as_ref().is_some_and(|wait| wait.thread.origin.time <= waker.origin.time)
+            });
+            self.end_wait(stream, tid, wait, waker, time);
+        }
+        if let Consumer::Locks(locks) = self.consumer {
+            locks.finish(stream, &mut self.sums, &asleep, time);
+        }
+        self.sums.flush(stream, time);
+    }
+}
