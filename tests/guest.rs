@@ -1,5 +1,6 @@
 //! What needs a machine of its own: whole-machine targets, modules and sysctls. `cargo xtask guest` runs these.
 
+use crate::locks::{expect_mmap_lock, locks, with_programs};
 use crate::support::{Sandbox, assert_has};
 
 const WHOLE: &str = "have the stack: ... spin heavy|light work descend main ... _start";
@@ -14,11 +15,20 @@ const WITH_DEBUG_PACKAGE: &str =
     "unshare -m sh -c 'mount --bind $GUEST_KERNEL/usr/lib/debug /usr/lib/debug; exec \"$@\"' -";
 
 fn guest() -> Sandbox {
+    assert_in_guest();
+    Sandbox::with_chain()
+}
+
+fn guest_with_locks() -> Sandbox {
+    assert_in_guest();
+    with_programs()
+}
+
+fn assert_in_guest() {
     assert!(
         std::env::var_os("GUEST_KERNEL").is_some(),
         "this test changes the machine: run it with `cargo xtask guest`"
     );
-    Sandbox::with_chain()
 }
 
 #[test]
@@ -39,7 +49,7 @@ fn the_kernel_unwinds() {
 #[ignore = "for a guest"]
 fn hard_stacks_are_whole() {
     // Of the cases, those that leave out start-up, which emulation makes slow.
-    guest();
+    assert_in_guest();
     for name in ["signal-handler", "assembly", "coroutine", "musl-signal", "vfork"] {
         crate::cases::run_case("stacks", name, "");
     }
@@ -148,4 +158,69 @@ fn a_user_whom_the_kernel_refuses_is_told_the_setting() {
     let output = guest().run("cp $PROF own; chmod 777 .; setpriv --reuid 65534 ./own record true");
     assert_eq!((output.status, output.stderr.lines().count()), (1, 1));
     assert_has(&output.stderr, "lower kernel.perf_event_paranoid from 3");
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn tracing_everything_at_once_hangs_nothing() {
+    let sandbox = guest_with_locks();
+    let output = sandbox.ok(
+        "prof record -a --off-cpu -F 500 --duration 8 & prof sched record -a -o sched.data --duration 8 &
+        prof lock -a --json --duration 8 & ./faults 8000 & prof bench sched messaging -g 2 -l 200 >&2
+        wait; ! dmesg | grep -E 'BUG|WARNING|lockup|stall' >&2",
+    );
+    let all = locks(&output);
+    assert!(all.iter().any(|lock| lock["lock"] == "mmap_lock"), "{}", output.stderr);
+    assert_has(&sandbox.ok("prof sched latency -i sched.data").stdout, "faults:(7)");
+    assert_has(&sandbox.ok("prof flamegraph --folded -e offcpu-time").stdout, ";map_and_touch;");
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn threads_that_map_and_fault_wait_for_mmap_lock() {
+    expect_mmap_lock(&guest_with_locks());
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn the_locks_of_a_cgroup_leave_out_the_rest() {
+    let script = "mkdir /sys/fs/cgroup/locking; ./locks rwlock & prof lock --json --user-only -G locking -- \
+        sh -c 'echo $$ >/sys/fs/cgroup/locking/cgroup.procs; exec ./locks mutex'; wait";
+    let all = locks(&guest_with_locks().ok(script));
+    assert!(all[0]["lock"] == "cache+0x10" && all.iter().all(|lock| lock["type"] != "rwlock"), "{all:?}");
+}
+
+/// The sum of one column of numbers in both tools' tables.
+fn column_sums(sandbox: &Sandbox, arguments: &str, column: usize) -> [u64; 2] {
+    ["perf", "prof"].map(|tool| {
+        let table = sandbox.ok(&format!("{tool} lock {arguments} -q 2>&1")).stdout;
+        table.lines().filter_map(|line| line.split_whitespace().nth(column)?.parse::<u64>().ok()).sum()
+    })
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn a_lock_recording_of_perf_has_the_counts_that_perf_gives() {
+    let sandbox = guest_with_locks();
+    sandbox.ok("perf lock record -o perf.data -- ./faults 500");
+    for form in ["contention", "contention -t"] {
+        let [perf, prof] = column_sums(&sandbox, form, 0);
+        assert!(perf > 50 && perf == prof, "{form}: {perf} and {prof}");
+    }
+}
+
+/// Debian's kernels have no lockdep, so probes on a program stand in for its events, with their names and fields.
+#[test]
+#[ignore = "for a guest"]
+fn the_events_of_lockdep_have_the_counts_that_perf_gives() {
+    let sandbox = guest_with_locks();
+    sandbox.ok(r#"gcc $CFLAGS $PROGRAMS/lockdep.c -o lockdep; probes=/sys/kernel/tracing/uprobe_events
+        for event in lock_acquire lock_contended lock_acquired lock_release; do
+            offset=$(nm lockdep | awk -v name=$event '$3 == name { print $1 }')
+            echo "p:lock/$event $PWD/lockdep:0x$offset lockdep_addr=%di:x64 name=+0(%si):string flags=%dx:u32" >>$probes
+        done
+        trap ': >$probes' EXIT; perf record -o perf.data -c 1 -e 'lock:lock_*' ./lockdep"#);
+    assert_eq!(column_sums(&sandbox, "report", 1), [30, 30]);
+    assert_eq!(column_sums(&sandbox, "report", 2), [10, 10]);
+    assert_has(&sandbox.ok("prof lock report").stdout, "&queue->lock");
 }

@@ -77,6 +77,9 @@ pub struct KernelOffsets {
     pub mutex_owner: u32,
     pub rwsem_owner: u32,
     pub rt_mutex_owner: u32,
+    pub rq_lock: u32,
+    /// Of the pointer that a run queue has to itself.
+    pub rq_itself: u32,
 }
 
 /// The element of the arrays that hold the unwind tables: one cache line of words.

@@ -45,9 +45,10 @@ pub mod contention {
     pub const RT: u32 = 8;
     pub const PERCPU: u32 = 16;
     pub const MUTEX: u32 = 32;
+    pub const RUN_QUEUE: u32 = 1 << 29;
     pub const MMAP_LOCK: u32 = 1 << 30;
     pub const SIGLOCK: u32 = 1 << 31;
-    pub const ROLES: u32 = MMAP_LOCK | SIGLOCK;
+    pub const ROLES: u32 = RUN_QUEUE | MMAP_LOCK | SIGLOCK;
 
     #[inline(always)]
     pub fn may_sleep(flags: u32) -> bool {

@@ -148,16 +148,19 @@ impl Task {
             && address < self.user_registers() as u64
     }
 
-    /// Which of the task's own locks this is, as a flag of [`contention`].
+    /// Which of the task's own locks this is, or whether it is a run queue's, as a flag of [`contention`].
     #[inline(always)]
     pub fn role_of_lock(self, lock: u64) -> u32 {
         let inside = |pointer: u32, offset: u32| {
             peek::<u64>(self.0 as u64 + u64::from(pointer)) + u64::from(offset) == lock
         };
+        let run_queue = lock.wrapping_sub(setting!(offsets.rq_lock).into());
         if inside(setting!(offsets.task_mm), setting!(offsets.mm_mmap_lock)) {
             contention::MMAP_LOCK
         } else if inside(setting!(offsets.task_sighand), setting!(offsets.sighand_siglock)) {
             contention::SIGLOCK
+        } else if peek::<u64>(run_queue + u64::from(setting!(offsets.rq_itself))) == run_queue {
+            contention::RUN_QUEUE
         } else {
             0
         }

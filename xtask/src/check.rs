@@ -15,6 +15,7 @@ const PACKAGES: &[&str] = &[
     "bzip2",
     "clang-22",
     "debuginfod",
+    "default-jdk-headless",
     "dwz",
     "g++",
     "gdb",
@@ -25,6 +26,7 @@ const PACKAGES: &[&str] = &[
     "llvm-22",
     "mold",
     "musl-tools",
+    "postgresql",
     "kmod",
     "libxml2-utils",
     "binutils-powerpc64-linux-gnu",
@@ -71,7 +73,8 @@ pub fn guest_tests(sh: &Shell, versions: &[String], filters: &[String]) -> Resul
         prof.display(),
         tests.display()
     );
-    in_guests(sh, versions, 2, &command, true)
+    // Spin locks are hardly contended with fewer CPUs.
+    in_guests(sh, versions, 4, &command, true)
 }
 
 pub fn in_guests(

@@ -191,7 +191,8 @@ impl Callers<'_> {
             let file = function.image.map_or("", |image| self.machine.images[image].short_name());
             file.starts_with("libc.so")
                 || file.starts_with("libpthread")
-                || locks::known(&function.name, function.in_kernel).is_some()
+                || locks::known(&function.name, function.in_kernel)
+                    .is_some_and(|known| known.value != "inlined" || function.naming == Naming::Inlined)
         };
         // A lock that goes by a function ends there, however much lies inside it.
         let mut first = frames

@@ -47,6 +47,9 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         mutex_owner: btf.offset("mutex", "owner").unwrap_or(0),
         rwsem_owner: btf.offset("rw_semaphore", "owner").unwrap_or(0),
         rt_mutex_owner: offset("rt_mutex_base", "owner")?,
+        rq_lock: offset("rq", "__lock")?,
+        // Only with CONFIG_FAIR_GROUP_SCHED; without it, these locks go by their addresses.
+        rq_itself: btf.offset("rq", "cfs").unwrap_or(0) + btf.offset("cfs_rq", "rq").unwrap_or(0),
         event_sig_data: offset("perf_event", "attr")? + std::mem::offset_of!(Attr, sig_data) as u32,
     })
 }

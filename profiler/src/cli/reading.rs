@@ -24,6 +24,9 @@ pub struct Reading {
     /// The recording to read [default: perf.data]
     #[arg(short, long, value_name = "FILE", conflicts_with = "command")]
     pub input: Option<PathBuf>,
+    /// When recording, also keep the recording in this file
+    #[arg(long, value_name = "FILE", conflicts_with = "input")]
+    save: Option<PathBuf>,
     /// Only samples in START,STOP (seconds), or in parts such as 10%-20% or 10%/2
     #[arg(long, value_name = "RANGES")]
     time: Option<TimeRanges>,
@@ -135,6 +138,7 @@ impl Reading {
             && path
                 .canonicalize()
                 .is_ok_and(|path| self.input().canonicalize().is_ok_and(|input| input == path));
+        let is_input = is_input || self.save.as_deref() == Some(path);
         ensure!(!is_input, "{} is the recording itself: name another output", printable_path(path));
         Ok(())
     }
@@ -170,16 +174,14 @@ impl Reading {
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
         let (input, status) = if records {
-            record_now(Settings {
-                stdout_is_ours: true,
-                ..self.sampling.tracing_settings(self.command, self.tracing)?
-            })?
+            let settings = self.sampling.tracing_settings(self.command, self.tracing)?;
+            record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?
         } else {
             let Sampling { pid, tid, cpu, .. } = self.sampling.clone();
             let filters =
                 Sampling { pid: pid.clone(), tid: tid.clone(), cpu: cpu.clone(), ..Sampling::default() };
             ensure!(
-                self.sampling == filters,
+                self.sampling == filters && self.save.is_none(),
                 "flags for recording need something to record instead of a file: add `-- COMMAND`"
             );
             options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..options.filter };
@@ -189,15 +191,19 @@ impl Reading {
     }
 }
 
-fn record_now(settings: Settings) -> Result<(Input, u8)> {
+fn record_now(settings: Settings, save: Option<&Path>) -> Result<(Input, u8)> {
     ensure!(
         !settings.command.is_empty() || !settings.target.is_empty(),
         "nothing to record: add `-- COMMAND`, --pid or -a"
     );
-    let mut output = Output::in_memory()?;
+    let mut output = save.map_or_else(Output::in_memory, Output::create)?;
     // Reading it back tells what was cut or lost.
     let status = record::record(settings, &mut output, |account| {
         [account.summary(None), account.notes()].concat().iter().for_each(|line| log::warn!("{line}"))
     })?;
-    Ok((Input { file: output.into_file()?, name: "the recording".to_owned() }, status))
+    let input = match save {
+        Some(path) => open_input(path)?,
+        None => Input { file: output.into_file()?, name: "the recording".to_owned() },
+    };
+    Ok((input, status))
 }

@@ -26,6 +26,9 @@ pub struct Account {
     pub missed: u64,
     /// Waits on a futex whose stack was too short to tell a lock from idling.
     pub unexplained_waits: u64,
+    /// Waits that were open when events were lost, and the time that they had taken by then.
+    pub dropped_waits: u64,
+    pub dropped_time: Duration,
 }
 
 impl Account {
@@ -87,6 +90,13 @@ impl Account {
                 format!(
                     "{} came while the program for them was running, and were missed",
                     count(self.missed, "event")
+                )
+            }),
+            (self.dropped_waits > 0).then(|| {
+                format!(
+                    "left out {} of at least {} in all, whose ends may be among the lost events",
+                    count(self.dropped_waits, "wait"),
+                    milliseconds(self.dropped_time)
                 )
             }),
             (self.unexplained_waits > 0).then(|| {

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::lock_tables::Key;
 use super::table::{self, Column, duration};
 use crate::analysis::StackId;
-use crate::analysis::contention::{Callers, Contention, Histogram, Lock, Waits};
+use crate::analysis::contention::{Callers, Contention, Histogram, Lock, Thread, Waits};
 use crate::text::share;
 
 const COLUMNS: [Column; 9] = [
@@ -49,12 +49,15 @@ struct Row {
     histogram: Histogram,
     /// The waiters' and the holders'.
     sides: [HashMap<StackId, u64>; 2],
+    /// The threads that held it, which are known even where their stacks are not.
+    owners: HashMap<Thread, u64>,
 }
 
 struct Shown {
     lock: Lock,
     row: Row,
     sides: [Stacks; 2],
+    owners: Vec<(String, u64)>,
 }
 
 impl LockReport {
@@ -67,6 +70,10 @@ impl LockReport {
             row.waits.add(waits);
             row.histogram.0.entry(circumstances.bucket).or_default().add(waits);
             add_time(row.sides[0].entry(circumstances.stack).or_default(), waits.total);
+            circumstances
+                .owner
+                .into_iter()
+                .for_each(|owner| add_time(row.owners.entry(owner).or_default(), waits.total));
         }
         for (circumstances, &time) in &contention.holds {
             rows.get_mut(&wholes[&circumstances.lock])
@@ -88,7 +95,10 @@ impl LockReport {
                 }
                 stacks
             });
-            Shown { lock: lock.clone(), row, sides }
+            let owners = row.owners.iter().map(|(owner, &time)| {
+                (format!("{}[{}]", callers.machine.comm_name(owner.comm), owner.tid), time)
+            });
+            Shown { lock: lock.clone(), owners: by_time(BTreeMap::from_iter(owners)), row, sides }
         };
         let shown: Vec<_> = rows.into_iter().map(show).collect();
         match &self.format {
@@ -104,7 +114,7 @@ impl LockReport {
         } else if !hidden.is_empty() {
             let total = hidden.iter().fold(0u64, |total, (_, row)| total.saturating_add(row.waits.total));
             log::warn!(
-                "{} more were waited for, {} in all: -E shows more",
+                "left out {} with {} of waiting: -E shows more",
                 crate::text::count(hidden.len() as u64, "lock"),
                 duration(total).trim_end()
             );
@@ -114,9 +124,9 @@ impl LockReport {
 
     fn write_table(&self, shown: &[Shown], with_stacks: bool, out: &mut dyn Write) -> io::Result<()> {
         let with_share = |shown: &Shown, side| {
-            shown.top(side).map_or("-".to_owned(), |(name, time)| {
-                format!("{name} ({})", share(time, shown.row.waits.total))
-            })
+            shown
+                .top(side)
+                .map_or("-".to_owned(), |(name, time)| format!("{name} ({})", share(time, shown.whole(side))))
         };
         let cells = |shown: &Shown| {
             let [count, times @ ..] = shown.numbers();
@@ -186,7 +196,13 @@ impl Shown {
     }
 
     fn top(&self, side: usize) -> Option<(&str, u64)> {
-        self.functions(side).first().copied()
+        let owner = self.owners.first().filter(|_| side == 1).map(|(name, time)| (name.as_str(), *time));
+        self.functions(side).first().copied().or(owner)
+    }
+
+    /// What a side's shares are of. A filter on the waiters leaves the holders of the other waits in.
+    fn whole(&self, side: usize) -> u64 {
+        self.row.waits.total.max(self.sides[side].values().fold(0, |sum, &time| sum.saturating_add(time)))
     }
 
     fn stacks(&self, side: usize) -> Vec<(&Vec<String>, u64)> {
@@ -210,7 +226,7 @@ impl Shown {
                     out,
                     "\n          {verb} ({}, {})",
                     duration(*time).trim_end(),
-                    share(*time, self.row.waits.total)
+                    share(*time, self.whole(side))
                 )?;
                 stack.iter().try_for_each(|name| writeln!(out, "              {name}"))?;
             }
@@ -254,6 +270,7 @@ impl Shown {
             "pid": Some(self.lock.pid).filter(|&pid| pid != 0 && !self.lock.in_kernel()),
             "count": count, "total_ns": total, "mean_ns": mean, "p99_ns": p99, "longest_ns": longest,
             "waiters": functions(0), "holders": functions(1), "waiter_stacks": stacks(0), "holder_stacks": stacks(1),
+            "owners": self.owners.iter().map(|(thread, time)| json!({ "thread": thread, "ns": time })).collect::<Vec<_>>(),
             "histogram": self.octaves().into_iter().map(|(octave, count)| json!({ "from_ns": 1u64 << octave, "count": count })).collect::<Vec<_>>(),
         })
     }

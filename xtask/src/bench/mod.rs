@@ -3,6 +3,7 @@
 mod measure;
 mod reading;
 mod recording;
+mod tracing;
 
 use std::path::PathBuf;
 
@@ -17,11 +18,12 @@ const PROF: usize = 1;
 
 type Section = fn(&Bench) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 6] = [
+const SECTIONS: [(&str, Section); 7] = [
     ("pause", recording::cost_of_a_sample),
     ("compilers", recording::compilers),
     ("short", recording::short_programs),
     ("start", recording::start_to_end),
+    ("tracing", tracing::slowdown),
     ("large-file", reading::large_file),
     ("large-dwarf", reading::large_dwarf),
 ];

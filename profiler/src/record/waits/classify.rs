@@ -10,7 +10,6 @@ use crate::symbols::demangle;
 
 /// A lock's own functions lie within so many frames of the system call.
 const LOCKING_FRAMES: usize = 6;
-const RUN_QUEUE_FUNCTION: &[u8] = b"raw_spin_rq_lock";
 
 /// What the functions of a stack say.
 #[derive(Default)]
@@ -67,13 +66,6 @@ pub(super) fn functions<'a>(stream: &Stream, actor: &'a Actor, options: &LockTra
     })
 }
 
-pub(super) fn takes_run_queue(stream: &Stream, actor: &Actor) -> bool {
-    let is_run_queue = |address: &u64| {
-        stream.kernel.core_name(*address).is_some_and(|name| name.starts_with(RUN_QUEUE_FUNCTION))
-    };
-    actor.stack.stack.kernel.iter().take(4).any(is_run_queue)
-}
-
 impl Functions {
     /// The type of lock that this stack releases, if it says.
     pub fn releases(&self) -> Option<&'static str> {
@@ -114,7 +106,9 @@ impl Functions {
                 (futex::WAIT | futex::WAIT_BITSET | futex::WAIT_REQUEUE_PI, Some(known)) => {
                     (Some(known.value), known.role == Role::Idle)
                 }
-                // Without that file, these leave no named frame: a join waits on the thread's id, a semaphore on zero.
+                // Without that file, these leave no named frame: a join waits on the thread's id, a semaphore
+                // on zero, and a mutex with a time limit on two.
+                (futex::WAIT_BITSET, None) if self.is_in_glibc && value == 2 => (Some("mutex"), false),
                 (futex::WAIT_BITSET, None) if self.is_in_glibc && is_shared && value > 2 => {
                     (Some("join"), true)
                 }

@@ -82,18 +82,14 @@ impl LockNames {
         self.intern(identity, address, pid, || format!("{address:#x}{place}"))
     }
 
-    pub(super) fn kernel_lock(
-        &mut self,
-        waiter: &Actor,
-        takes_run_queue: impl Fn() -> bool,
-    ) -> (usize, &'static str) {
+    pub(super) fn kernel_lock(&mut self, waiter: &Actor) -> (usize, &'static str) {
         /// Static variables lie above this, and all that is allocated below.
         const IMAGE_START: u64 = 0xffff_ffff_8000_0000;
         let (address, flags) = (waiter.detail.arguments[0], waiter.detail.flags);
         let role = || match flags & contention::ROLES {
             contention::MMAP_LOCK => "mmap_lock",
             contention::SIGLOCK => "siglock",
-            _ if takes_run_queue() => "rq_lock",
+            contention::RUN_QUEUE => "rq_lock",
             _ => "",
         };
         let variables = std::mem::take(&mut self.kernel_variables);

@@ -27,6 +27,8 @@ struct Open {
     lock: usize,
     kind: Option<&'static str>,
     is_futex: bool,
+    /// Whether `lock` is a function, and so stands for any number of locks.
+    is_function: bool,
 }
 
 #[derive(Default)]
@@ -48,7 +50,7 @@ pub struct Locks {
     options: LockTracing,
     names: LockNames,
     open: HashMap<u32, Open>,
-    /// For each futex that has waiters.
+    /// For each lock that has waiters.
     queues: HashMap<usize, Queue>,
     /// By thread, innermost last: an interrupt may contend while its thread does.
     contentions: HashMap<u32, Vec<Contention>>,
@@ -83,10 +85,9 @@ impl Locks {
         }
         let (lock, is_futex) =
             (self.names.user_lock(stream, waiter.origin.pid, place), matches!(place, Place::Futex { .. }));
-        if is_futex {
-            self.queues.entry(lock).or_default().waiters.push_back((waiter.origin.time, tid));
-        }
-        self.open.insert(tid, Open { waiter: waiter.clone(), lock, kind, is_futex });
+        self.queues.entry(lock).or_default().waiters.push_back((waiter.origin.time, tid));
+        let is_function = matches!(place, Place::Function(_));
+        self.open.insert(tid, Open { waiter: waiter.clone(), lock, kind, is_futex, is_function });
     }
 
     pub(super) fn woken(&mut self, stream: &Stream, tid: u32, waker: &Actor) {
@@ -98,8 +99,7 @@ impl Locks {
                 contention.holder = Some(waker.clone()).filter(|waker| !waker.is_interrupt())
             });
         }
-        let Some(open) = self.open.get_mut(&tid).filter(|open| open.is_futex && is_release(open, waker))
-        else {
+        let Some(open) = self.open.get_mut(&tid).filter(|open| is_release(open, waker)) else {
             return;
         };
         open.kind = open.kind.or_else(|| classify::functions(stream, waker, &self.options).releases());
@@ -126,7 +126,7 @@ impl Locks {
         {
             return self.close(tid);
         }
-        // A time-out or a signal blames nobody.
+        // A time-out blames nobody. Nor does a signal, except for locks like PostgreSQL's, which use them.
         let holder = waker.filter(|waker| is_release(open, waker));
         let (start, waiter) = (open.waiter.origin.time, &open.waiter);
         // After a requeue, or among several futexes, the one that was released is the lock.
@@ -154,26 +154,27 @@ impl Locks {
             WaitPayload { other, ..payload },
         );
 
-        if let Some(last) = &holder {
-            let mut charged_until = start;
-            if let Some(queue) = self.queues.get(&open.lock) {
-                charged_until = start.max(queue.forgotten_until);
-                let spanned = queue
-                    .releases
-                    .range(queue.releases.partition_point(|release| release.origin.time <= start)..);
-                for release in spanned.take_while(|release| release.origin.time < last.origin.time) {
-                    let until = release.origin.time.max(charged_until);
+        if let Some((last, queue)) = holder.as_ref().zip(self.queues.get(&open.lock)) {
+            let (mut next, mut until) = (last, time);
+            let since = start.max(queue.forgotten_until);
+            let before = queue.releases.partition_point(|release| release.origin.time < last.origin.time);
+            for release in
+                queue.releases.range(..before).rev().take_while(|release| release.origin.time > since)
+            {
+                // Among many locks, the same one is known by its passing from hand to hand.
+                if !open.is_function || release.detail.other == next.origin.tid {
                     sums.add(
                         stream,
                         time,
-                        (HOLD, release),
+                        (HOLD, next),
                         None,
-                        until - std::mem::replace(&mut charged_until, until),
+                        until.saturating_sub(release.origin.time),
                         payload,
                     );
+                    (next, until) = (release, release.origin.time);
                 }
             }
-            sums.add(stream, time, (HOLD, last), None, time.saturating_sub(charged_until), payload);
+            sums.add(stream, time, (HOLD, next), None, until.saturating_sub(since), payload);
         }
         self.close(tid);
     }
@@ -189,14 +190,14 @@ impl Locks {
     }
 
     /// `delay` is how long after the event the wait really began.
-    pub(super) fn contends(&mut self, stream: &mut Stream, mut waiter: Actor, delay: u64) {
-        let (lock, kind) = self.names.kernel_lock(&waiter, || classify::takes_run_queue(stream, &waiter));
+    pub(super) fn contends(&mut self, mut waiter: Actor, delay: u64) {
+        let (lock, kind) = self.names.kernel_lock(&waiter);
         waiter.origin.time += delay;
         let contentions = self.contentions.entry(waiter.origin.tid).or_default();
         // An earlier wait for the same lock has missed its end.
         contentions.retain(|contention| contention.open.lock != lock);
         contentions.push(Contention {
-            open: Open { waiter, lock, kind: Some(kind), is_futex: false },
+            open: Open { waiter, lock, kind: Some(kind), is_futex: false, is_function: false },
             holder: None,
         });
     }

@@ -8,6 +8,7 @@ mod scheduling;
 mod sums;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use hashbrown::HashMap;
 use profiler_common::ring::{self, Detail, Mark, TASK_DEAD, event, kind, wake};
@@ -100,7 +101,11 @@ impl Waits {
             (Record::Exit(task), _) => drop(self.threads.remove(&task.tid)),
             // An open wait may have lost its end, and would then take that of a later one.
             (Record::Lost(_), consumer) => {
-                self.threads.clear();
+                for wait in self.threads.drain().filter_map(|(_, thread)| thread.wait) {
+                    stream.account.dropped_waits += 1;
+                    stream.account.dropped_time +=
+                        Duration::from_nanos(time.saturating_sub(wait.thread.origin.time));
+                }
                 match consumer {
                     Consumer::Locks(locks) => locks.forget_open_waits(),
                     Consumer::Scheduling(scheduling) => *scheduling = Scheduling::default(),
@@ -134,7 +139,7 @@ impl Waits {
                 }
                 self.threads.entry(detail.other).or_default().waker = Some(actor);
             }
-            (event::CONTEND, Consumer::Locks(locks)) => locks.contends(stream, actor, record.period),
+            (event::CONTEND, Consumer::Locks(locks)) => locks.contends(actor, record.period),
             (event::ASLEEP, _)
                 if self.threads.get(&origin.tid).is_some_and(|thread| thread.wait.is_some()) => {}
             (_, consumer) => {
