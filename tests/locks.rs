@@ -92,10 +92,12 @@ fn the_locks_of_rust_have_their_time_and_their_slow_holder() {
     for (argument, kind, name) in [
         ("mutex", "mutex", "locks::MUTEX"),
         ("rwlock", "rwlock", "locks::RWLOCK"),
+        ("writers", "rwlock", "locks::RWLOCK"),
         ("parking_lot", "mutex", "locks::PARKING_LOT"),
     ] {
         let output = sandbox.ok(&format!("prof lock --json -- {folder}/../debug/examples/locks {argument}"));
         let lock = expect_slow_holder(&output, kind, name);
+        assert_eq!(lock["lock"], name);
         assert_has(&lock["holders"][0]["function"].to_string(), "locks::slow_holder");
     }
 }
@@ -217,4 +219,15 @@ fn a_recording_without_locks_says_how_to_make_one() {
     let sandbox = Sandbox::new();
     sandbox.write("perf.data", &Fixture::new(false).sample(&[0x1000]).bytes);
     assert_has(&sandbox.run("prof lock").stderr, "make a recording with `prof lock record`");
+}
+
+#[test]
+fn a_file_lock_keeps_its_file_when_the_descriptor_moves_on() {
+    needs!("root", "flock");
+    let sandbox = Sandbox::new();
+    sandbox.write("turns.sh", "for _ in $(seq 20); do flock wanted sleep 0.01 & sleep 0.003; exec 3>wanted; flock 3; exec 3>other; wait; done");
+    let all = locks(&sandbox.ok("prof lock --json -Y flock -- sh turns.sh"));
+    let inode = format!("inode {}", sandbox.ok("stat -c %i wanted").stdout.trim());
+    let name = all[0]["lock"].as_str().unwrap();
+    assert!(all.len() == 1 && (name.ends_with("/wanted") || name == inode), "{all:?}");
 }

@@ -115,3 +115,13 @@ fn the_messaging_load_runs_in_each_form() {
         assert_has(&output.stdout, if flags.contains('t') { "40 threads run" } else { "40 processes run" });
     }
 }
+
+#[test]
+fn the_last_run_of_a_thread_counts_in_a_pid_namespace() {
+    needs!("root", "gcc");
+    let turns = with_waits()
+        .ok("unshare -pf --mount-proc prof sched record ./waits; prof sched timehist --state -q")
+        .stdout;
+    let ended = turns.lines().filter(|line| line.contains('/') && line.contains(" X "));
+    assert_eq!(ended.count(), 2, "{turns}");
+}

@@ -77,6 +77,11 @@ pub struct KernelOffsets {
     pub mutex_owner: u32,
     pub rwsem_owner: u32,
     pub rt_mutex_owner: u32,
+    pub task_files: u32,
+    pub files_table: u32,
+    pub table_files: u32,
+    pub file_inode: u32,
+    pub inode_number: u32,
     pub rq_lock: u32,
     /// Of the pointer that a run queue has to itself.
     pub rq_itself: u32,

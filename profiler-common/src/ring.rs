@@ -141,9 +141,10 @@ pub struct Mark {
 pub struct Detail {
     /// The system call that the thread is in, or a negative number.
     pub syscall: i64,
-    /// Its first ones. For a contention, the first is the lock.
+    /// Its first ones. For a contention, the first is the lock. For a file lock, the last is the
+    /// inode's address.
     pub arguments: [u64; 3],
-    /// The address of the lock that a futex stands for, if that is another.
+    /// The address of the lock that a futex stands for, if that is another; or the number of a locked inode.
     pub extra: u64,
     pub cgroup: u64,
     /// For a switch, the thread's state. See also [`wake`] and [`contention`].

@@ -130,6 +130,17 @@ impl Task {
         field(self.user_registers(), PT_REGS_ARGUMENTS[4] * 8)
     }
 
+    /// The address and the number of the inode that an open descriptor leads to.
+    #[inline(always)]
+    pub fn inode_of(self, descriptor: u32) -> (u64, u64) {
+        let follow = |object: u64, offset: u32| peek::<u64>(object + u64::from(offset));
+        let table =
+            follow(follow(self.0 as u64, setting!(offsets.task_files)), setting!(offsets.files_table));
+        let file = peek::<u64>(follow(table, setting!(offsets.table_files)) + 8 * u64::from(descriptor));
+        let inode = follow(file, setting!(offsets.file_inode));
+        (inode, follow(inode, setting!(offsets.inode_number)))
+    }
+
     #[inline(always)]
     pub fn is_exiting(self) -> bool {
         field::<u32>(self.0, setting!(offsets.task_flags)) & PF_EXITING != 0

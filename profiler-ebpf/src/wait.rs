@@ -69,7 +69,12 @@ fn describe_wait(record: &mut Record, state: u32) {
     *detail = Detail { flags: state, ..task.system_call() };
     if traces(tracing::USER_LOCKS) {
         detail.cgroup = Task::cgroup_id();
-        detail.extra = find_lock(detail, task);
+        if detail.syscall == syscall::FLOCK || detail.syscall == syscall::FCNTL {
+            // The descriptor may be another file's by the time that the recorder looks.
+            (detail.arguments[2], detail.extra) = task.inode_of(detail.arguments[0] as u32);
+        } else {
+            detail.extra = find_lock(detail, task);
+        }
     }
 }
 

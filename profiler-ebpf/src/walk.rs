@@ -160,9 +160,8 @@ impl Scratch {
         let rule = look_up(process, self.frame.pc);
         // SAFETY: a field of a map value. The kernel reuses a replaced value at once, so that what
         // was read may have been another process's.
-        if rule == Rule::NO_MAPPING
-            || unsafe { (&raw const process.salt).read_volatile() } != self.sample.salt
-        {
+        let salt = unsafe { (&raw const process.salt).read_volatile() };
+        if rule == Rule::NO_MAPPING || salt != self.sample.salt {
             return Rule::NO_MAPPING;
         }
         let set = &mut self.cache[set_of(self.frame.pc ^ self.sample.salt)].0;

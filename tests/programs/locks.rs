@@ -53,6 +53,7 @@ fn main() {
     match std::env::args().nth(1).as_deref() {
         Some("mutex") => contend(|| MUTEX.lock(), || MUTEX.lock()),
         Some("rwlock") => contend(|| RWLOCK.write(), || RWLOCK.read()),
+        Some("writers") => contend(|| RWLOCK.write(), || RWLOCK.write()),
         _ => contend(|| PARKING_LOT.lock(), || PARKING_LOT.lock()),
     }
     eprintln!("{WAITED:?} ns waited, {BEHIND_SLOW:?} ns behind the slow holder");

@@ -40,7 +40,7 @@ pub fn has_all(needs: &[&str]) -> bool {
     let Some(missing) = needs.iter().find(|need| !is_there(need)) else { return true };
     assert!(std::env::var_os("CI").is_none(), "this test needs {missing}");
     // Past the harness, which shows only the output of failed tests.
-    write!(std::io::stderr(), "SKIPPED, as it needs {missing}: ").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED, as it needs {missing}: ").as_bytes()).unwrap();
     false
 }
 

@@ -121,7 +121,8 @@ pub fn lint(sh: &Shell) -> Result<()> {
     };
     let (scripts, c, cpp, go) = (files("*.sh")?, files("*.c")?, files("*.cc")?, files("*.go")?);
     cmd!(sh, "shellcheck .ci/run {scripts...}").quiet().run()?;
-    cmd!(sh, "gcc -fsyntax-only -Wall -Werror -DROOM=1 {c...}").quiet().run()?;
+    // Some programs have arrays only to make their frames large.
+    cmd!(sh, "gcc -fsyntax-only -Wall -Werror -Wno-unused-but-set-variable -DROOM=1 {c...}").quiet().run()?;
     cmd!(sh, "g++ -fsyntax-only -Wall -Werror {cpp...}").quiet().run()?;
     go.iter().try_for_each(|file| cmd!(sh, "go vet {file}").run())?;
     Ok(())

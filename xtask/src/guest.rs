@@ -101,7 +101,9 @@ impl Kernel {
         let _servers = servers.into_iter().map(start).collect::<Result<Vec<_>>>()?;
 
         let cpus = cpus.to_string();
-        let mut qemu = cmd!(sh, "timeout {TIME_LIMIT} qemu-system-x86_64 -accel tcg,thread=multi -cpu max,la57=off -smp {cpus} -m {MEMORY}")
+        // With a thread for each CPU, QEMU 7 may run kernel code that has just been patched as it was
+        // before, and so panics the guest when tracepoints are switched.
+        let mut qemu = cmd!(sh, "timeout {TIME_LIMIT} qemu-system-x86_64 -accel tcg,thread=single -cpu max,la57=off -smp {cpus} -m {MEMORY}")
             .args("-nodefaults -nic none -display none -no-reboot -machine memory-backend=memory -object".split(' '))
             .arg(format!("memory-backend-memfd,id=memory,size={MEMORY},share=on"))
             .args(["-serial", &format!("file:{}/console", scratch.display()), "-serial", "file:/dev/stdout"])

@@ -201,13 +201,11 @@ impl Callers<'_> {
             .map_or(0, |index| index + 1);
         // What is inlined into the locking code, and its functions without names, belong to it.
         for (index, (site, frame)) in frames.iter().enumerate().skip(first) {
+            let is_outside = function(frame).unnamed().is_none()
+                && !self.names.frames(*site).iter().skip_while(|own| *own != frame).any(is_locking);
             if is_locking(frame) {
                 first = index + 1;
-            } else if function(frame).unnamed().is_none()
-                && !self.names.frames(*site).iter().skip_while(|own| *own != frame).any(is_locking)
-            {
-                break;
-            } else if function(frame).naming != Naming::Inlined && index >= first + 2 {
+            } else if is_outside || (function(frame).naming != Naming::Inlined && index >= first + 2) {
                 break;
             }
         }

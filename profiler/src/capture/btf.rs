@@ -47,6 +47,11 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         mutex_owner: btf.offset("mutex", "owner").unwrap_or(0),
         rwsem_owner: btf.offset("rw_semaphore", "owner").unwrap_or(0),
         rt_mutex_owner: offset("rt_mutex_base", "owner")?,
+        task_files: offset("task_struct", "files")?,
+        files_table: offset("files_struct", "fdt")?,
+        table_files: offset("fdtable", "fd")?,
+        file_inode: offset("file", "f_inode")?,
+        inode_number: offset("inode", "i_ino")?,
         rq_lock: offset("rq", "__lock")?,
         // Only with CONFIG_FAIR_GROUP_SCHED; without it, these locks go by their addresses.
         rq_itself: btf.offset("rq", "cfs").unwrap_or(0) + btf.offset("cfs_rq", "rq").unwrap_or(0),

@@ -1,5 +1,9 @@
 //! Describes a process that is already running, with the records that its start would have made.
 
+use std::os::fd::AsRawFd;
+
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
+
 use super::target::threads_of;
 use crate::perfdata::record::{FileId, Mmap, Record, Task};
 use crate::text::{printable, printable_path};
@@ -55,9 +59,15 @@ pub fn region_at(tid: u32, address: u64) -> Option<Region> {
     })
 }
 
-/// Safe to print.
-pub fn path_of_descriptor(pid: u32, descriptor: u32) -> Option<String> {
-    Some(printable_path(&std::fs::read_link(format!("/proc/{pid}/fd/{descriptor}")).ok()?).into_owned())
+/// Safe to print. With the number of an inode, only if the descriptor still leads to that.
+pub fn path_of_descriptor(pid: u32, descriptor: u32, inode: Option<u64>) -> Option<String> {
+    let link = format!("/proc/{pid}/fd/{descriptor}");
+    let file = rustix::fs::open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    // A file system over the network, or in user space, must not hold us up.
+    let about =
+        rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
+    let path = std::fs::read_link(format!("/proc/self/fd/{}", file.as_raw_fd())).ok()?;
+    inode.is_none_or(|inode| inode == about.stx_ino).then(|| printable_path(&path).into_owned())
 }
 
 /// Also says whether it is shared. procfs's parser would give up the whole file for one path that is not UTF-8.

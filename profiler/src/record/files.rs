@@ -68,10 +68,13 @@ impl MappedFile {
     }
 }
 
+/// A file's path and id, as the kernel gave them.
+type Given = (Box<[u8]>, FileId);
+
 #[derive(Default)]
 pub struct Files {
-    /// By the path and id that the kernel gave. The value has the id that the recording is to have.
-    opened: HashMap<(Box<[u8]>, FileId), (FileId, Rc<MappedFile>)>,
+    /// The value has the id that the recording is to have.
+    opened: HashMap<Given, (FileId, Rc<MappedFile>)>,
     by_image: HashMap<ImageId, Rc<MappedFile>>,
 }
 

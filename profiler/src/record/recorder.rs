@@ -90,7 +90,9 @@ impl Recorder {
             Record::Ksymbol { .. } => self.stream.kernel.outdate(),
             _ => {}
         }
-        self.waits.iter_mut().for_each(|waits| waits.before_record(&mut self.stream, self.time, &record));
+        self.waits
+            .iter_mut()
+            .for_each(|waits| waits.before_record(&mut self.stream, &origin, self.time, &record));
         self.stream.add_record(&origin, &record);
     }
 

@@ -43,13 +43,14 @@ const SECTIONS: [SectionId; 16] = [
 ];
 
 type Reader = Slice<'static>;
+type LazyContext = OnceCell<Option<Box<Context<Reader>>>>;
 
 pub struct Dwarf {
     sections: Arc<gimli::Dwarf<Reader>>,
     /// From `.debug_aranges`, in order: some code, and its index in `units`.
     ranges: Vec<(Range<u64>, usize)>,
     /// Each unit's offset, and a context for it alone. One for all units must first read each of them.
-    units: Vec<(DebugInfoOffset, OnceCell<Option<Box<Context<Reader>>>>)>,
+    units: Vec<(DebugInfoOffset, LazyContext)>,
     has_unlisted_units: bool,
     whole: OnceCell<Option<Context<Reader>>>,
     package: Option<DwarfPackage<Reader>>,

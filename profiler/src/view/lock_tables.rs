@@ -115,14 +115,23 @@ impl LockTable {
         let rows: Vec<_> = rows.collect();
 
         if let Some(separator) = self.separator.as_ref().map(|separator| format!("{separator} ")) {
+            let has_stacks = self.with_stacks && matches!(self.rows, Rows::Callers);
             if !self.quiet {
                 writeln!(
                     out,
                     "# output: {}",
-                    columns.iter().map(|column| column.title).collect::<Vec<_>>().join(&separator)
+                    columns
+                        .iter()
+                        .map(|column| column.title)
+                        .chain(has_stacks.then_some("stacktrace"))
+                        .collect::<Vec<_>>()
+                        .join(&separator)
                 )?;
             }
-            return rows.iter().try_for_each(|row| table::write_separated(row, &separator, out));
+            return rows.into_iter().zip(&sums).try_for_each(|(mut row, ((.., stack), _))| {
+                row.extend(has_stacks.then(|| stack.join(";")));
+                table::write_separated(&row, &separator, out)
+            });
         }
         let lines = table::aligned(&columns, &rows);
         if !self.quiet {

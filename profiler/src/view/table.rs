@@ -41,7 +41,12 @@ pub fn aligned(columns: &[Column], rows: &[Vec<String>]) -> Vec<String> {
 /// Quotes a cell that holds the separator, and keeps a spreadsheet from taking one for a formula.
 pub fn write_separated(cells: &[impl AsRef<str>], separator: &str, out: &mut dyn Write) -> io::Result<()> {
     let quote = |cell: &str| {
-        let guard = if cell.starts_with(['=', '+', '-', '@']) && cell.len() > 1 { "'" } else { "" };
+        let guard =
+            if cell.starts_with(['=', '+', '-', '@']) && cell.len() > 1 && cell.parse::<i64>().is_err() {
+                "'"
+            } else {
+                ""
+            };
         if cell.contains(separator.trim_end_matches(' ')) && !separator.trim().is_empty()
             || cell.contains(separator)
             || cell.contains('"')

@@ -19,12 +19,20 @@ pub struct Functions {
     innermost: Option<Known>,
     is_in_glibc: bool,
     is_parking_lot: bool,
+    is_rust_writer: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Place<'a> {
-    Futex { address: u64, is_shared: bool },
-    Descriptor(u32),
+    Futex {
+        address: u64,
+        is_shared: bool,
+    },
+    /// The inode's address and number are known unless the wait began before the recording.
+    File {
+        descriptor: u32,
+        inode: Option<(u64, u64)>,
+    },
     Function(&'a str),
 }
 
@@ -60,6 +68,7 @@ pub(super) fn functions<'a>(stream: &Stream, actor: &'a Actor, options: &LockTra
             } else if depth < LOCKING_FRAMES && found.innermost.is_none() {
                 found.innermost = known.filter(|known| known.role != Role::Inside);
                 found.is_parking_lot = name.trim_start_matches('<').starts_with("parking_lot::");
+                found.is_rust_writer = name.ends_with("::write_contended");
             }
         }
         found
@@ -75,13 +84,13 @@ impl Functions {
     /// `None` for a wait that has nothing to do with locks.
     pub fn classify(&self, call: &Detail) -> Option<Class<'_>> {
         const SETLKW: [u64; 2] = [libc::F_SETLKW as u64, libc::F_OFD_SETLKW as u64];
-        let [first, second, _] = call.arguments;
+        let [first, second, third] = call.arguments;
+        let file =
+            Place::File { descriptor: first as u32, inode: (call.extra != 0).then_some((third, call.extra)) };
         let (place, kind) = match (&self.wait_in, call.syscall) {
             (Some((function, kind)), _) => (Place::Function(function), *kind),
-            (_, syscall::FLOCK) => (Place::Descriptor(first as u32), "flock"),
-            (_, syscall::FCNTL) if SETLKW.contains(&(second & 0xffff_ffff)) => {
-                (Place::Descriptor(first as u32), "fcntl")
-            }
+            (_, syscall::FLOCK) => (file, "flock"),
+            (_, syscall::FCNTL) if SETLKW.contains(&(second & 0xffff_ffff)) => (file, "fcntl"),
             (_, syscall::FUTEX | syscall::FUTEX_WAIT | syscall::FUTEX_WAITV) => {
                 return self.classify_futex(call);
             }
@@ -101,6 +110,7 @@ impl Functions {
         let (kind, is_idle) =
             match (operation & futex::COMMAND, self.innermost.filter(|known| known.role != Role::Release)) {
                 (futex::LOCK_PI | futex::LOCK_PI2, _) => (Some("pi-mutex"), false),
+                (futex::WAIT, Some(Known { value: "barrier", .. })) => (Some("barrier"), true),
                 // glibc's own lock, under a condition variable too. Its function is named only in the debug file.
                 (futex::WAIT, _) if self.is_in_glibc && value == 2 => (Some("mutex"), false),
                 (futex::WAIT | futex::WAIT_BITSET | futex::WAIT_REQUEUE_PI, Some(known)) => {
@@ -123,6 +133,9 @@ impl Functions {
         } else if kind == Some("rwlock") && self.is_in_glibc {
             // Readers and writers sleep on two words, eight bytes into the lock.
             address = (address & !7).wrapping_sub(8);
+        } else if kind == Some("rwlock") && self.is_rust_writer {
+            // They sleep on the lock's second word, and its readers on the first.
+            address = address.wrapping_sub(4);
         }
         Some(Class { place: Place::Futex { address, is_shared }, kind, is_idle })
     }

@@ -21,6 +21,8 @@ enum Identity {
     Memory(u32, u64),
     /// In a file or shared memory, by its offset.
     Shared(FileId, u64),
+    /// By its address and its number.
+    Inode(u64, u64),
     Named(String),
 }
 
@@ -29,16 +31,26 @@ struct Lock {
     address: u64,
     pid: u32,
     name: String,
+    /// Whether a later wait may still tell a better name.
+    is_nameless: bool,
     types: Vec<(&'static str, u32)>,
+}
+
+impl Lock {
+    fn tell(&self, stream: &mut Stream, kind: &str, number: u32) {
+        let (pid, address) = (self.pid, self.address);
+        let extension =
+            Extension::Lock { number, pid, address, kind: kind.as_bytes(), name: self.name.as_bytes() };
+        stream.add_record(&Origin::default(), &Record::Extension(extension));
+    }
 }
 
 #[derive(Default)]
 pub struct LockNames {
     locks: Vec<Lock>,
     by_identity: HashMap<Identity, usize>,
-    /// By the version of an address space, and an address or a descriptor in it. Descriptors last a tick.
+    /// By the version of an address space, and an address in it.
     by_address: HashMap<(u64, u64), usize>,
-    by_descriptor: HashMap<(u32, u32), usize>,
     last_number: u32,
     kernel_variables: OnceCell<Option<Kallsyms>>,
     cgroups: HashMap<u64, Option<String>>,
@@ -46,16 +58,18 @@ pub struct LockNames {
 }
 
 impl LockNames {
-    pub fn user_lock(&mut self, stream: &Stream, pid: u32, place: Place) -> usize {
+    pub fn user_lock(&mut self, stream: &mut Stream, pid: u32, place: Place) -> usize {
         match place {
             Place::Function(name) => self.intern(Identity::Named(name.to_owned()), 0, 0, || name.to_owned()),
-            Place::Descriptor(descriptor) => {
-                self.by_descriptor.get(&(pid, descriptor)).copied().unwrap_or_else(|| {
-                    let path = snapshot::path_of_descriptor(pid, descriptor)
-                        .unwrap_or_else(|| format!("descriptor {descriptor} of {pid}"));
-                    let lock = self.intern(Identity::Named(path.clone()), 0, 0, || path);
-                    *self.by_descriptor.entry((pid, descriptor)).or_insert(lock)
-                })
+            Place::File { descriptor, inode } => {
+                let path = || snapshot::path_of_descriptor(pid, descriptor, inode.map(|(_, number)| number));
+                let Some((address, number)) = inode else {
+                    let name = path().unwrap_or_else(|| format!("descriptor {descriptor} of {pid}"));
+                    return self.intern(Identity::Named(name.clone()), 0, 0, || name);
+                };
+                let lock = self.intern(Identity::Inode(address, number), 0, 0, || format!("inode {number}"));
+                self.improve_name(stream, lock, path);
+                lock
             }
             Place::Futex { address, is_shared } => {
                 let key = (stream.machine.space(pid).map_or(0, |space| space.version), address);
@@ -82,15 +96,15 @@ impl LockNames {
         self.intern(identity, address, pid, || format!("{address:#x}{place}"))
     }
 
-    pub(super) fn kernel_lock(&mut self, waiter: &Actor) -> (usize, &'static str) {
+    pub(super) fn kernel_lock(&mut self, stream: &mut Stream, waiter: &Actor) -> (usize, &'static str) {
         /// Static variables lie above this, and all that is allocated below.
         const IMAGE_START: u64 = 0xffff_ffff_8000_0000;
         let (address, flags) = (waiter.detail.arguments[0], waiter.detail.flags);
-        let role = || match flags & contention::ROLES {
-            contention::MMAP_LOCK => "mmap_lock",
-            contention::SIGLOCK => "siglock",
-            contention::RUN_QUEUE => "rq_lock",
-            _ => "",
+        let role = match flags & contention::ROLES {
+            contention::MMAP_LOCK => Some("mmap_lock"),
+            contention::SIGLOCK => Some("siglock"),
+            contention::RUN_QUEUE => Some("rq_lock"),
+            _ => None,
         };
         let variables = std::mem::take(&mut self.kernel_variables);
         let variable = || {
@@ -99,33 +113,44 @@ impl LockNames {
             Some(variables.as_ref()?.find(address)?.range.label(address, demangle))
         };
         let lock = self.intern(Identity::Memory(KERNEL_PID, address), address, KERNEL_PID, || {
-            variable().unwrap_or_else(|| role().to_owned())
+            variable().unwrap_or_default()
         });
         self.kernel_variables = variables;
+        // A waiter knows only its own process's locks for what they are.
+        self.improve_name(stream, lock, || role.map(str::to_owned));
         (lock, kernel_type(flags & !contention::ROLES))
     }
 
     fn intern(&mut self, identity: Identity, address: u64, pid: u32, name: impl FnOnce() -> String) -> usize {
+        let is_inode = matches!(identity, Identity::Inode(..));
         *self.by_identity.entry(identity).or_insert_with(|| {
-            self.locks.push(Lock { address, pid, name: name(), types: Vec::new() });
+            let name = name();
+            self.locks.push(Lock {
+                address,
+                pid,
+                is_nameless: is_inode || name.is_empty(),
+                name,
+                types: Vec::new(),
+            });
             self.locks.len() - 1
         })
     }
 
+    fn improve_name(&mut self, stream: &mut Stream, lock: usize, name: impl FnOnce() -> Option<String>) {
+        let lock = &mut self.locks[lock];
+        if let Some(name) = lock.is_nameless.then(name).flatten() {
+            (lock.name, lock.is_nameless) = (name, false);
+            lock.types.iter().for_each(|&(kind, number)| lock.tell(stream, kind, number));
+        }
+    }
+
     /// The number under which the recording knows this lock, when it is taken in this way.
     pub fn number(&mut self, stream: &mut Stream, lock: usize, kind: &'static str) -> u32 {
-        let Lock { address, pid, name, types } = &mut self.locks[lock];
-        types.iter().find(|(known, _)| *known == kind).map(|&(_, number)| number).unwrap_or_else(|| {
+        let lock = &mut self.locks[lock];
+        lock.types.iter().find(|(known, _)| *known == kind).map(|&(_, number)| number).unwrap_or_else(|| {
             self.last_number += 1;
-            types.push((kind, self.last_number));
-            let extension = Extension::Lock {
-                number: self.last_number,
-                pid: *pid,
-                address: *address,
-                kind: kind.as_bytes(),
-                name: name.as_bytes(),
-            };
-            stream.add_record(&Origin::default(), &Record::Extension(extension));
+            lock.types.push((kind, self.last_number));
+            lock.tell(stream, kind, self.last_number);
             self.last_number
         })
     }
@@ -143,10 +168,6 @@ impl LockNames {
                 &Record::Extension(Extension::Cgroup { id, name: name.as_bytes() }),
             );
         }
-    }
-
-    pub fn tick(&mut self) {
-        self.by_descriptor.clear();
     }
 }
 

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 use profiler_common::ring::{contention, syscall, wake};
 
 use super::Actor;
@@ -70,6 +71,13 @@ impl Locks {
     pub(super) fn blocks(&mut self, stream: &mut Stream, waiter: &Actor) {
         let tid = waiter.origin.tid;
         self.close(tid);
+        // Nothing sleeps while it spins, so such a wait has missed its end.
+        if let Entry::Occupied(mut entry) = self.contentions.entry(tid) {
+            entry.get_mut().retain(|contention| contention::may_sleep(contention.open.waiter.detail.flags));
+            if entry.get().is_empty() {
+                entry.remove();
+            }
+        }
         if !self.options.user || self.contentions.contains_key(&tid) {
             return;
         }
@@ -79,7 +87,9 @@ impl Locks {
             return;
         };
         // A cut stack may lack the very function that says so.
-        if (is_idle && !self.options.idle) || (kind.is_none() && waiter.stack.stack.user.len() < 2) {
+        if (is_idle && !self.options.idle)
+            || (matches!(kind, None | Some("semaphore")) && waiter.stack.stack.user.len() < 2)
+        {
             stream.account.unexplained_waits += u64::from(!is_idle);
             return;
         }
@@ -190,8 +200,8 @@ impl Locks {
     }
 
     /// `delay` is how long after the event the wait really began.
-    pub(super) fn contends(&mut self, mut waiter: Actor, delay: u64) {
-        let (lock, kind) = self.names.kernel_lock(&waiter);
+    pub(super) fn contends(&mut self, stream: &mut Stream, mut waiter: Actor, delay: u64) {
+        let (lock, kind) = self.names.kernel_lock(stream, &waiter);
         waiter.origin.time += delay;
         let contentions = self.contentions.entry(waiter.origin.tid).or_default();
         // An earlier wait for the same lock has missed its end.
@@ -239,10 +249,6 @@ impl Locks {
         self.open.clear();
         self.queues.clear();
         self.contentions.clear();
-    }
-
-    pub fn tick(&mut self) {
-        self.names.tick();
     }
 
     /// A thread that still sleeps for a kernel lock has waited until `time`.

@@ -48,7 +48,7 @@ enum Consumer {
     /// With the events for waits and for wakers.
     OffCpu([usize; 2]),
     Scheduling(Scheduling),
-    Locks(Locks),
+    Locks(Box<Locks>),
 }
 
 pub struct Waits {
@@ -74,7 +74,7 @@ impl Waits {
             Tracing::OffCpu => Consumer::OffCpu([first, first + 1]),
             Tracing::Wall => Consumer::OffCpu([0, first]),
             Tracing::Scheduling => Consumer::Scheduling(Scheduling::default()),
-            Tracing::Locks(options) => Consumer::Locks(Locks::new(options.clone())),
+            Tracing::Locks(options) => Consumer::Locks(Box::new(Locks::new(options.clone()))),
         };
         Some(Self {
             consumer,
@@ -90,7 +90,7 @@ impl Waits {
     }
 
     /// Sees each record that is not a sample, before the stream does.
-    pub fn before_record(&mut self, stream: &mut Stream, time: u64, record: &Record) {
+    pub fn before_record(&mut self, stream: &mut Stream, origin: &Origin, time: u64, record: &Record) {
         match (record, &mut self.consumer) {
             // What has been summed must be read with the names and mappings that it had.
             (Record::Comm { .. } | Record::Mmap(_), _) => {
@@ -98,7 +98,17 @@ impl Waits {
                 self.sums.flush(stream, time);
             }
             (Record::Fork { task, .. }, Consumer::Scheduling(scheduling)) => scheduling.forked(task, time),
-            (Record::Exit(task), _) => drop(self.threads.remove(&task.tid)),
+            (Record::Exit(task), consumer) => {
+                self.threads.remove(&task.tid);
+                // In a pid namespace, such a thread has lost its id by its last switch.
+                if let (Consumer::Scheduling(scheduling), true) = (consumer, task.tid != task.pid) {
+                    scheduling.stops(
+                        stream,
+                        &Origin { pid: task.pid, tid: task.tid, time, ..*origin },
+                        TASK_DEAD,
+                    );
+                }
+            }
             // An open wait may have lost its end, and would then take that of a later one.
             (Record::Lost(_), consumer) => {
                 for wait in self.threads.drain().filter_map(|(_, thread)| thread.wait) {
@@ -139,13 +149,13 @@ impl Waits {
                 }
                 self.threads.entry(detail.other).or_default().waker = Some(actor);
             }
-            (event::CONTEND, Consumer::Locks(locks)) => locks.contends(actor, record.period),
+            (event::CONTEND, Consumer::Locks(locks)) => locks.contends(stream, actor, record.period),
             (event::ASLEEP, _)
                 if self.threads.get(&origin.tid).is_some_and(|thread| thread.wait.is_some()) => {}
             (_, consumer) => {
                 match consumer {
                     Consumer::Locks(locks) => locks.blocks(stream, &actor),
-                    Consumer::Scheduling(scheduling) => scheduling.stops(stream, &actor),
+                    Consumer::Scheduling(scheduling) => scheduling.stops(stream, &origin, detail.flags),
                     Consumer::OffCpu(_) => {}
                 }
                 if detail.flags & TASK_DEAD != 0 {
@@ -195,9 +205,6 @@ impl Waits {
     pub fn tick(&mut self, stream: &mut Stream, time: u64) {
         self.sums.flush(stream, time);
         self.stacks.prune();
-        if let Consumer::Locks(locks) = &mut self.consumer {
-            locks.tick();
-        }
     }
 
     /// Waits that are still open count up to `time`.

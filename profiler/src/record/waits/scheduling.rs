@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 
 use super::{Actor, TASK_DEAD, Wait};
 use crate::perfdata::payload::SwitchPayload;
-use crate::perfdata::record::Task;
+use crate::perfdata::record::{Origin, Task};
 use crate::perfdata::sample::Sample;
 use crate::record::stream::{Stack, Stream};
 
@@ -41,15 +41,15 @@ impl Scheduling {
         self.running.insert(tid, (time, payload));
     }
 
-    pub(super) fn stops(&mut self, stream: &mut Stream, thread: &Actor) {
+    pub(super) fn stops(&mut self, stream: &mut Stream, origin: &Origin, state: u32) {
         // It was running before the recording began.
-        let Some((since, payload)) = self.running.remove(&thread.origin.tid) else { return };
-        let payload = SwitchPayload { state: thread.detail.flags & (2 * TASK_DEAD - 1), ..payload };
+        let Some((since, payload)) = self.running.remove(&origin.tid) else { return };
+        let payload = SwitchPayload { state: state & (2 * TASK_DEAD - 1), ..payload };
         let sample = Sample {
-            period: thread.origin.time.saturating_sub(since),
+            period: origin.time.saturating_sub(since),
             raw: bytemuck::bytes_of(&payload),
             ..Sample::default()
         };
-        stream.add_sample(&thread.origin, sample, Some(&Stack::default()));
+        stream.add_sample(origin, sample, Some(&Stack::default()));
     }
 }
