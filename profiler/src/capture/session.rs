@@ -117,7 +117,7 @@ impl Session {
             .clamp(*RING_BYTES.start(), *RING_BYTES.end());
         let unwinds = |spec: &EventSpec| matches!(spec.call_graph, CallGraph::Unwind { .. });
         let traces = tracing != Tracing::Nothing;
-        let bpf_ring_bytes = ring_bytes.unwrap_or(if traces { 2 * share } else { share.min(BPF_RING_BYTES) });
+        let bpf_ring_bytes = ring_bytes.unwrap_or(if traces { 4 * share } else { share.min(BPF_RING_BYTES) });
         let options = BpfOptions {
             cpus: &cpus,
             ring_bytes: bpf_ring_bytes,

@@ -66,7 +66,7 @@ impl Tracing {
         Ok(Settings {
             slots: 4,
             // Three programs fill the ring, and each counts only its own bytes.
-            wake_bytes: settings.ring_bytes / 32,
+            wake_bytes: settings.ring_bytes / 64,
             tracing: self.flags(),
             follows_forks: (target.is_empty() || target.names_threads()).into(),
             leaves_out_cpus: target.cpus.is_some().into(),

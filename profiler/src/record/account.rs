@@ -87,10 +87,7 @@ impl Account {
         let others = [
             self.kernel_problem.map(|cause| format!("kernel frames have no names: {}", cause.advice())),
             (self.missed > 0).then(|| {
-                format!(
-                    "{} came while the program for them was running, and were missed",
-                    count(self.missed, "event")
-                )
+                format!("missed {} that came while the same program was running", count(self.missed, "event"))
             }),
             (self.dropped_waits > 0).then(|| {
                 format!(

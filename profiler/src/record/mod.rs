@@ -18,6 +18,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use anyhow::{Context, Result};
+use rustix::process::{getpriority_process, setpriority_process};
 
 pub use self::account::Account;
 pub use self::output::Output;
@@ -36,6 +37,8 @@ use crate::text::printable;
 
 /// With this much waiting for the recorder, the rings are left to fill, and count what they lose.
 const MAX_QUEUED_BYTES: usize = 512 << 20;
+/// In steps of niceness.
+const TRACING_PRECEDENCE: i32 = 10;
 
 pub struct Settings {
     pub events: EventRequest,
@@ -97,6 +100,12 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     };
     let mut live = Live::new()?;
     let cannot_write = format!("cannot write to {output}");
+    // Those who cause many waits keep all CPUs busy, and would keep us from the rings. The command has
+    // been forked, so it does not inherit this; without the right to it, losses are counted as ever.
+    let niceness = getpriority_process(None).unwrap_or(0);
+    if tracing != Tracing::Nothing {
+        let _ = setpriority_process(None, niceness - TRACING_PRECEDENCE);
+    }
     let plan = Plan { specs: session.specs.clone(), tracing, starts_on_exec: session.starts_on_exec };
     let writer = Writer::create(output.file()?, plan.events(), features).context(cannot_write.clone())?;
     let (layout, tables) = (session.layout(), session.tables.take());
@@ -123,6 +132,7 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         let (account, written) = worker.join().expect("the recorder does not panic");
         (ending, (Account { bpf_time, counted, missed, ..account }, written))
     });
+    let _ = setpriority_process(None, niceness);
     report(&account);
     // A command outlives a recording that failed.
     let status =

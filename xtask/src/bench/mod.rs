@@ -94,11 +94,14 @@ fn workload(name: &str) -> PathBuf {
 fn print_row(what: &str, unit: &str, figures: [Option<f64>; 2], goal: Goal) {
     let show = |figure: f64| match figure {
         _ if unit == "%" => format!("{figure:.1}%"),
-        100.0.. => format!("{figure:.0} {unit}"),
+        0.0 | 100.0.. => format!("{figure:.0} {unit}"),
         10.0.. => format!("{figure:.1} {unit}"),
         _ => format!("{figure:.2} {unit}"),
     };
-    let ratio = figures[PERF].zip(figures[PROF]).map(|(perf, prof)| perf / prof).filter(|_| unit != "%");
+    let ratio = figures[PERF]
+        .zip(figures[PROF])
+        .map(|(perf, prof)| perf / prof)
+        .filter(|ratio| unit != "%" && ratio.is_finite());
     let verdict = |is_met: bool| if is_met { "met" } else { "**missed**" };
     let goal = match goal {
         Goal::Ratio(least) => format!("{least}: {}", verdict(ratio >= Some(least))),

@@ -56,9 +56,9 @@ fn bystanders(bench: &Bench) -> Result<()> {
     let measure = |is_traced| {
         // It traces a command that says when it has started, and ends with its input.
         let mut tracer = Command::from(bench.tool(PROF).args(["lock", "-q", "--", "sh", "-c", "echo; cat"]));
-        tracer.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+        tracer.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut tracer = (is_traced == 1).then(|| tracer.spawn()).transpose()?;
-        if let Some(output) = tracer.as_mut().and_then(|tracer| tracer.stdout.as_mut()) {
+        if let Some(output) = tracer.as_mut().and_then(|tracer| tracer.stderr.as_mut()) {
             BufReader::new(output).read_line(&mut String::new())?;
         }
         let run = run(bench.sh.cmd("sh").args(["-c", PING_PONG]), true)?;
