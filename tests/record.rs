@@ -28,7 +28,7 @@ fn an_ordinary_user_gets_whole_stacks_without_bpf() {
     assert_has(&output.stderr, "BPF takes root");
     assert_has(&output.stderr, ", and 0% were unwound in the kernel");
     sandbox.samples("").expect("at least 250 samples have the stack: ... work descend{200} main ... _start");
-    let refused = sandbox.run(&format!("{as_nobody} ./own record -p $$ -- true"));
+    let refused = sandbox.run(&format!("sleep 30 & {as_nobody} ./own record -p $! -- true"));
     assert_has(&refused.stderr, "permission denied");
     assert_has(
         &sandbox.run(&format!("{as_nobody} ./own test bpf")).stdout,

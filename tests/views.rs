@@ -93,7 +93,8 @@ fn tables_equal_those_of_perf() {
 #[test]
 fn call_graphs_equal_those_of_perf() {
     needs!("sampling", "gcc", "perf");
-    let sandbox = recorded_by("perf record");
+    // Two threads may have as many samples, and ties come in any order. So one gets less of a shared CPU.
+    let sandbox = recorded_by("renice -n 5 -p $!; taskset -ap 1 $!; perf record");
     for (function, flags) in [
         ("work", ""),
         ("descend", ""),

@@ -38,7 +38,8 @@ pub struct Lock {
 #[derive(Subcommand)]
 enum Form {
     /// Record waits for locks into perf.data
-    Record {
+    #[command(name = "record")]
+    Trace {
         #[command(flatten)]
         what: What,
         #[command(flatten)]
@@ -218,7 +219,7 @@ impl Lock {
                 self.showing
                     .show(global, true, |contention, callers, _, out| report.write(contention, callers, out))
             }
-            Some(Form::Record { what, record }) => record.run(global, Some(what.tracing())),
+            Some(Form::Trace { what, record }) => record.run(global, Some(what.tracing())),
             Some(Form::Contention {
                 use_bpf,
                 threads,
