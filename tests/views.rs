@@ -94,7 +94,7 @@ fn tables_equal_those_of_perf() {
 fn call_graphs_equal_those_of_perf() {
     needs!("sampling", "gcc", "perf");
     // Two threads may have as many samples, and ties come in any order. So one gets less of a shared CPU.
-    let sandbox = recorded_by("renice -n 5 -p $!; taskset -ap 1 $!; perf record");
+    let sandbox = recorded_by("renice -n 2 -p $!; taskset -ap 1 $!; perf record");
     for (function, flags) in [
         ("work", ""),
         ("descend", ""),

@@ -119,15 +119,14 @@ impl Samples {
         let (hits, misses): (Vec<&Sample>, Vec<&Sample>) = chosen.iter().partition(|sample| {
             *verdicts.entry(&sample.user).or_insert_with(|| is_stack(&sample.user, patterns))
         });
+        // A guest's CPUs take turns, and so miss any number of a timer's ticks. Shares hold there too.
+        let is_guest_count = is_least && !limit.ends_with('%') && std::env::var_os("GUEST_KERNEL").is_some();
+        let highest_limit = if is_guest_count { 5.0 } else { f64::MAX };
         let (limit, figure) = match limit.strip_suffix('%') {
             Some(limit) => (limit, 100.0 * hits.len() as f64 / chosen.len().max(1) as f64),
-            // A guest's CPUs take turns, and so miss most ticks of a fast timer.
-            None if is_least && std::env::var_os("GUEST_KERNEL").is_some() => {
-                (limit, 4.0 * hits.len() as f64)
-            }
             None => (limit, hits.len() as f64),
         };
-        let limit: f64 = limit.parse().unwrap();
+        let limit = limit.parse::<f64>().unwrap().min(highest_limit);
         let examples = if is_least { &misses } else { &hits };
         let example = examples
             .get(examples.len() / 2)
