@@ -86,6 +86,10 @@ impl Samples {
                 &["samples", "have", "the", "stack:", "...", frame, "..."],
             ),
             ["script", "warns"] => assert!(!self.warnings.is_empty(), "script printed no warning"),
+            // Emulation stretches the few instructions in which a stack cannot be unwound.
+            ["script", "is", "silent"] if is_in_guest() => {
+                assert!(self.warnings.lines().all(|line| line.contains(" cut (")), "{}", self.warnings);
+            }
             ["script", "is", "silent"] => assert_eq!(self.warnings, ""),
             _ => panic!("bad expectation: {line}"),
         }
@@ -120,7 +124,7 @@ impl Samples {
             *verdicts.entry(&sample.user).or_insert_with(|| is_stack(&sample.user, patterns))
         });
         // A guest's CPUs take turns, and so miss any number of a timer's ticks. Shares hold there too.
-        let is_guest_count = is_least && !limit.ends_with('%') && std::env::var_os("GUEST_KERNEL").is_some();
+        let is_guest_count = is_least && !limit.ends_with('%') && is_in_guest();
         let highest_limit = if is_guest_count { 5.0 } else { f64::MAX };
         let (limit, figure) = match limit.strip_suffix('%') {
             Some(limit) => (limit, 100.0 * hits.len() as f64 / chosen.len().max(1) as f64),
@@ -138,6 +142,10 @@ impl Samples {
             self.warnings
         );
     }
+}
+
+fn is_in_guest() -> bool {
+    std::env::var_os("GUEST_KERNEL").is_some()
 }
 
 fn is_like(text: &str, pattern: &str) -> bool {
