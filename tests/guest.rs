@@ -83,7 +83,7 @@ fn a_cpu_a_cgroup_and_a_user_each_leave_out_the_rest() {
         ("-G chosen", "sh -c 'echo $$ >/sys/fs/cgroup/chosen/cgroup.procs; exec \"$@\"' -"),
         ("-u nobody", "setpriv --reuid 65534"),
     ] {
-        sandbox.ok(&format!("prof record -F 200 {target} -- {start} ./chain 700"));
+        sandbox.ok(&format!("prof record -F 200 {target} -- {start} ./chain 2500"));
         sandbox
             .samples("")
             .expect(&format!("at least 50 samples of thread chain {WHOLE}"))
