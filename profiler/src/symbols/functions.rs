@@ -3,6 +3,8 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
+use object::Object;
+
 use super::elf_symbols::Collector;
 use super::table::SymbolTable;
 use crate::binary::go::GoTable;
@@ -59,6 +61,9 @@ impl Functions {
         {
             return Some(stub.clone());
         }
+        if let Some(rest) = self.rest_of_plt(address) {
+            return Some(rest);
+        }
         let ranges = self.unwind_ranges.get_or_init(|| {
             self.runtime.object().map(|o| frame_info::function_ranges(&o)).unwrap_or_default()
         });
@@ -71,6 +76,19 @@ impl Functions {
             }
             (_, range) => range.map(|range| NamedRange::unnamed(range.start, range.end - range.start)),
         }
+    }
+
+    /// The code that calls the dynamic linker belongs to no one stub, and no debug file names it.
+    fn rest_of_plt(&self, address: u64) -> Option<NamedRange<'static>> {
+        let object = self.runtime.object()?;
+        let (name, section) = plt::SECTIONS.iter().find_map(|name| {
+            let section = self.runtime.section_range(&object.section_by_name(name)?);
+            section.contains(&address).then_some((name, section))
+        })?;
+        let (before, after) = self.stubs().split_at(self.stubs().partition_point(|stub| stub.start <= address));
+        let start = before.last().map_or(0, |stub| stub.start + stub.size).max(section.start);
+        let end = after.first().map_or(u64::MAX, |stub| stub.start).min(section.end);
+        Some(NamedRange { start, size: end - start, name: name.as_bytes().into() })
     }
 
     fn stubs(&self) -> &[NamedRange<'static>] {
@@ -98,4 +116,11 @@ impl Functions {
 
 fn last_before<T>(sorted: &[T], address: u64, start: impl Fn(&T) -> u64) -> Option<&T> {
     sorted[..sorted.partition_point(|item| start(item) <= address)].last()
+}
+
+#[test]
+fn the_first_entry_of_a_plt_has_a_name() {
+    let own = Elf::open(&crate::binary::Root::Own, "/proc/self/exe".as_ref()).unwrap();
+    let plt = own.section_range(&own.object().unwrap().section_by_name(".plt").unwrap());
+    assert_eq!(*Functions::new(&own, None).at_address(plt.start + 6).unwrap().name, *b".plt");
 }
