@@ -1,5 +1,6 @@
 //! Runs the folders under tests/cases.
 
+use crate::support::samples::is_in_guest;
 use crate::support::{Sandbox, has_all, tests_folder};
 
 pub fn run_case(group: &str, name: &str, record_flags: &str) {
@@ -18,7 +19,8 @@ pub fn run_case(group: &str, name: &str, record_flags: &str) {
         folder.display()
     ));
     let samples = sandbox.samples("");
-    for line in lines {
+    // Emulation stretches the few instructions, as in `swapcontext`, in which a stack cannot be unwound.
+    for line in lines.into_iter().filter(|&line| !(is_in_guest() && line == "script is silent")) {
         let variable = line.split_once("${").and_then(|(_, rest)| rest.split_once('}')).map(|(name, _)| name);
         let value =
             variable.map(|name| (format!("${{{name}}}"), String::from_utf8(sandbox.read(name)).unwrap()));

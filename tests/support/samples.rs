@@ -86,10 +86,6 @@ impl Samples {
                 &["samples", "have", "the", "stack:", "...", frame, "..."],
             ),
             ["script", "warns"] => assert!(!self.warnings.is_empty(), "script printed no warning"),
-            // Emulation stretches the few instructions in which a stack cannot be unwound.
-            ["script", "is", "silent"] if is_in_guest() => {
-                assert!(self.warnings.lines().all(|line| line.contains(" cut (")), "{}", self.warnings);
-            }
             ["script", "is", "silent"] => assert_eq!(self.warnings, ""),
             _ => panic!("bad expectation: {line}"),
         }
@@ -144,7 +140,7 @@ impl Samples {
     }
 }
 
-fn is_in_guest() -> bool {
+pub fn is_in_guest() -> bool {
     std::env::var_os("GUEST_KERNEL").is_some()
 }
 

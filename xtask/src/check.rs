@@ -49,8 +49,9 @@ pub fn test(sh: &Shell) -> Result<()> {
         }
         Err(error) => ensure!(!is_ci(), error),
     }
-    // They count samples against the clock, so each needs the cores to itself.
-    cmd!(sh, "cargo test --locked --no-fail-fast -- --test-threads=1").run()?;
+    cmd!(sh, "cargo test --locked --lib --bins").run()?;
+    let tests = integration_tests(sh)?;
+    cmd!(sh, "bash xtask/run-tests.sh {tests}").run()?;
     if packages::is_root() {
         return guest_tests(sh, &guest::KERNELS.map(String::from), &[]);
     }
@@ -69,7 +70,7 @@ pub fn guest_tests(sh: &Shell, versions: &[String], filters: &[String]) -> Resul
         (sh.var_os("PROF").map_or_else(|| dist::build(sh), |prof| Ok(prof.into()))?, integration_tests(sh)?);
     let filters = if filters.is_empty() { "guest::".to_owned() } else { filters.join(" ") };
     let command = format!(
-        "CI=true PROF='{}' '{}' --include-ignored --test-threads=1 {filters}",
+        "CI=true PROF='{}' bash xtask/run-tests.sh '{}' --include-ignored {filters}",
         prof.display(),
         tests.display()
     );
@@ -88,7 +89,7 @@ pub fn in_guests(
     for version in versions {
         let kernel = Kernel::fetch(sh, version, with_debug_files)?;
         eprintln!("In a guest with Linux {}:", kernel.release);
-        // Under emulation a kernel now and then panics by itself. A command that fails gets no second try.
+        // Under emulation a kernel now and then panics by itself.
         let status = kernel.run(sh, cpus, command).or_else(|error| {
             eprintln!("{error:#}\nTrying once more.");
             kernel.run(sh, cpus, command)
