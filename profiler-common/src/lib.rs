@@ -4,6 +4,7 @@
 
 #![no_std]
 
+pub mod fetch;
 pub mod maps;
 pub mod ring;
 pub mod rule;

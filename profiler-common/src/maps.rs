@@ -19,12 +19,17 @@ pub struct Settings {
     /// The bits of [`tracing`]. What follows is for the programs on tracepoints.
     pub tracing: u32,
     /// Non-zero when the targets are marked threads and their descendants. Otherwise they are all
-    /// threads but the recorder's, in one of so many cgroups if there are any.
+    /// threads but the recorder's, in one of `cgroups` if there are any.
     pub follows_forks: u32,
     pub own_pid: u32,
-    pub cgroups: u32,
     /// Non-zero when [`Counters::is_left_out`] counts.
     pub leaves_out_cpus: u32,
+    /// How many elements hits may claim: of the machines, and of the working memory after the CPUs' own.
+    pub machines: u32,
+    pub shared_scratch: u32,
+    pub first_shared_scratch: u32,
+    /// The ids of cgroups, and then zeros.
+    pub cgroups: [u64; MAX_CGROUPS],
 }
 
 pub const MAX_CGROUPS: usize = 8;
@@ -70,6 +75,7 @@ pub struct KernelOffsets {
     pub event_sig_data: u32,
     pub task_pid: u32,
     pub task_flags: u32,
+    pub task_status: u32,
     pub task_stack: u32,
     pub task_sighand: u32,
     pub mm_mmap_lock: u32,

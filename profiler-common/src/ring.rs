@@ -16,6 +16,8 @@ pub mod kind {
     pub const RUN: u32 = 3;
     /// A [`super::Mark`]: the thread's wait for a kernel lock is over.
     pub const ACQUIRE: u32 = 4;
+    /// A [`super::Hit`], and the record that its site's instructions made.
+    pub const HIT: u32 = 5;
 }
 
 /// The values of [`Sample::event`] that are no perf event's number. A [`Detail`] comes before their frames.
@@ -29,6 +31,8 @@ pub mod event {
     pub const CONTEND: u16 = FIRST + 3;
     /// From user space: it was blocked before tracing began.
     pub const ASLEEP: u16 = FIRST + 4;
+    /// The stack of the [`super::Hit`] that follows. This one has no detail.
+    pub const HIT: u16 = FIRST + 5;
 }
 
 /// [`Detail::flags`] of a wake-up.
@@ -119,6 +123,15 @@ pub struct Sample {
     pub identity: u64,
     /// The [`Process::salt`](crate::maps::Process::salt) under which the stack was unwound.
     pub salt: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Hit {
+    pub head: Head,
+    pub pid: u32,
+    /// The position of the site's instructions.
+    pub site: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

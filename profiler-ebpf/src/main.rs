@@ -3,10 +3,12 @@
 #![no_std]
 #![no_main]
 #![feature(asm_experimental_arch, core_intrinsics)]
-#![allow(internal_features, reason = "the BPF target has atomic additions only as an intrinsic")]
+#![allow(internal_features, reason = "the BPF target has atomic operations only as intrinsics")]
 
 mod contention;
 mod copy;
+mod fetch;
+mod hit;
 mod maps;
 mod record;
 mod sample;

@@ -2,10 +2,11 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, CgroupArray, HashMap, RingBuf};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use profiler_common::PAGE_SIZE;
-use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CGROUPS, MAX_CHUNKS, Process, Settings, TableLine};
+use profiler_common::fetch::{Instruction, Machine};
+use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CHUNKS, Process, Settings, TableLine};
 
 use crate::walk::Scratch;
 
@@ -51,5 +52,13 @@ pub static PROCESSES: HashMap<u32, Process, 8192, { BPF_F_NO_PREALLOC as usize }
 #[btf_map]
 pub static THREADS: Array<[u8; 8], 1, MMAPABLE> = Array::new();
 
+/// The tables of sites, and their instructions.
 #[btf_map]
-pub static CGROUPS: CgroupArray<MAX_CGROUPS> = CgroupArray::new();
+pub static CODE: Array<Instruction, 1, MMAPABLE> = Array::new();
+
+#[btf_map]
+pub static MACHINES: Array<Machine, 1, MMAPABLE> = Array::new();
+
+/// By pid, id and frame: a time and a word.
+#[btf_map]
+pub static MARKS: LruHashMap<[u64; 2], [u64; 2], 1> = LruHashMap::new();

@@ -48,21 +48,37 @@ pub fn cpu() -> u32 {
 #[inline(always)]
 pub fn write(slot: Slot, event: u16, fill: impl FnOnce(&mut Record)) {
     let (cpu, time) = (cpu(), now());
-    let is_written = (|| {
-        let element = SCRATCH.get_ptr_mut(cpu * setting!(slots) + slot as u32)?;
-        // SAFETY: this CPU's element for this program.
-        let scratch = unsafe { &mut *element };
-        let mut record = Record { scratch, ring: RINGS.get(cpu)?, task: Task::current() };
-        let (pid, tid) = record.task.ids();
-        let sample = &mut record.scratch.sample;
-        sample.head = Head { time, kind: kind::UNWOUND, tid };
-        (sample.pid, sample.event, sample.kernel_frames, sample.end, sample.salt) =
-            (pid, event, 0, End::NoUserStack as u8, 0);
-        record.scratch.used = 0;
-        fill(&mut record);
-        record.submit()
-    })();
+    let scratch = SCRATCH.get_ptr_mut(cpu * setting!(slots) + slot as u32);
+    // SAFETY: this CPU's element for this program.
+    let is_written = scratch.and_then(|scratch| write_with(unsafe { &mut *scratch }, cpu, time, event, fill));
     count(cpu, is_written.is_none(), now() - time);
+}
+
+#[inline(always)]
+pub fn write_with(
+    scratch: &'static mut Scratch,
+    cpu: u32,
+    time: u64,
+    event: u16,
+    fill: impl FnOnce(&mut Record),
+) -> Option<()> {
+    let mut record = Record { scratch, ring: RINGS.get(cpu)?, task: Task::current() };
+    let (pid, tid) = record.task.ids();
+    let sample = &mut record.scratch.sample;
+    sample.head = Head { time, kind: kind::UNWOUND, tid };
+    (sample.pid, sample.event, sample.kernel_frames, sample.end, sample.salt) =
+        (pid, event, 0, End::NoUserStack as u8, 0);
+    record.scratch.used = 0;
+    fill(&mut record);
+    record.submit()
+}
+
+/// Counts `bytes` that are about to be written.
+#[inline(always)]
+pub fn is_time_to_wake(bytes_since_wakeup: &mut u64, bytes: u64, is_urgent: bool) -> bool {
+    let wakes = is_urgent || *bytes_since_wakeup + bytes > setting!(wake_bytes).into();
+    *bytes_since_wakeup = if wakes { 0 } else { *bytes_since_wakeup + bytes };
+    wakes
 }
 
 /// Writes a record without stacks.
@@ -75,7 +91,7 @@ pub fn write_mark<T>(mark: &T) {
 }
 
 #[inline(always)]
-fn count(cpu: u32, is_lost: bool, nanoseconds: u64) {
+pub fn count(cpu: u32, is_lost: bool, nanoseconds: u64) {
     use core::intrinsics::{AtomicOrdering::Relaxed, atomic_xadd};
     if let Some(counters) = COUNTERS.get_ptr_mut(cpu) {
         // SAFETY: fields of a map value. Another program may interrupt the addition of times, which
@@ -155,13 +171,9 @@ impl Record {
             return None;
         }
         let bytes = size_of::<Sample>() as u64 + words * 8;
-        scratch.bytes_since_wakeup += bytes;
         // After a copy, the sooner user space loads what was missing, the fewer copies follow.
-        let wake = scratch.sample.head.kind == kind::COPIED
-            || scratch.bytes_since_wakeup > setting!(wake_bytes).into();
-        if wake {
-            scratch.bytes_since_wakeup = 0;
-        }
+        let is_copy = scratch.sample.head.kind == kind::COPIED;
+        let wake = is_time_to_wake(&mut scratch.bytes_since_wakeup, bytes, is_copy);
         let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
         let ring = core::ptr::from_ref(ring).cast_mut().cast();
         // SAFETY: `words` follows `sample`, and holds that many.

@@ -19,6 +19,7 @@ const UPID_NAMESPACE: u64 = 8;
 const PT_REGS_ARGUMENTS: [u32; 5] = [14, 13, 12, 7, 9];
 const PT_REGS_SYSCALL: u32 = 15;
 const PT_REGS_CS: usize = 17;
+const TS_COMPAT: u32 = 2;
 const PF_EXITING: u32 = 4;
 const USER32_CS: u16 = 0x23;
 
@@ -144,6 +145,11 @@ impl Task {
     #[inline(always)]
     pub fn is_exiting(self) -> bool {
         field::<u32>(self.0, setting!(offsets.task_flags)) & PF_EXITING != 0
+    }
+
+    #[inline(always)]
+    pub fn is_in_compat_syscall(self) -> bool {
+        field::<u32>(self.0, setting!(offsets.task_status)) & TS_COMPAT != 0
     }
 
     #[inline(always)]

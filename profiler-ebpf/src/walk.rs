@@ -26,6 +26,8 @@ pub const MAX_WORDS: usize = DETAIL_WORDS + MAX_KERNEL_FRAMES + MAX_USER_FRAMES;
 /// One program's working memory on one CPU.
 #[repr(C)]
 pub struct Scratch {
+    /// For those that hits share: as in a [`Machine`](profiler_common::fetch::Machine).
+    pub claimed_at: u64,
     pub bytes_since_wakeup: u64,
     /// How many of `words` are filled, and how many may be.
     pub used: u64,

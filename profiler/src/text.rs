@@ -29,6 +29,25 @@ pub fn printable(bytes: &[u8]) -> Cow<'_, str> {
     Cow::Owned(text)
 }
 
+/// JSON on one line, which cannot steer a terminal either.
+pub fn json_text(value: &serde_json::Value) -> String {
+    let text = value.to_string();
+    if !text.contains(is_unsafe) {
+        return text;
+    }
+    text.chars()
+        .map(
+            |character| {
+                if is_unsafe(character) {
+                    format!("\\u{:04x}", u32::from(character))
+                } else {
+                    character.into()
+                }
+            },
+        )
+        .collect()
+}
+
 pub fn printable_path(path: &Path) -> Cow<'_, str> {
     printable(path.as_os_str().as_bytes())
 }
@@ -63,6 +82,59 @@ pub fn share(part: u64, whole: u64) -> String {
         _ if percent < 0.1 => "<0.1%".to_owned(),
         _ => format!("{:.1}%", percent.min(99.9)),
     }
+}
+
+/// As C writes one: `-12`, `0x1f` or `0644`.
+pub fn parse_integer(text: &str) -> Option<u64> {
+    let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
+    let number = match digits.strip_prefix("0x").or(digits.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16),
+        None => u64::from_str_radix(digits, if digits.starts_with('0') { 8 } else { 10 }),
+    };
+    number.ok().map(|number| if text.starts_with('-') { number.wrapping_neg() } else { number })
+}
+
+/// Splits where `is_separator` says, except inside brackets as in `map<int, int>::find`.
+pub fn split_outside_brackets(text: &str, is_separator: impl Fn(char) -> bool) -> impl Iterator<Item = &str> {
+    let (mut depth, mut previous) = (0u32, ' ');
+    let closes = |opening: usize| text[opening..].contains(['>', ')', ']']);
+    let mut position = 0;
+    text.split(move |character: char| {
+        match character {
+            '<' | '(' | '[' if closes(position) => depth += 1,
+            '>' | ')' | ']' if previous != '-' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        (previous, position) = (character, position + character.len_utf8());
+        depth == 0 && is_separator(character)
+    })
+}
+
+/// The few candidates that are most like `typed`, for a message.
+pub fn nearest_few<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    let distance = |candidate: &str| {
+        let extra = candidate.len().abs_diff(typed.len());
+        match candidate.contains(typed) {
+            true => Some(1 + extra / 8),
+            false if extra > typed.len() / 2 + 1 => None,
+            false => Some(strsim::damerau_levenshtein(typed, candidate))
+                .filter(|&distance| distance <= typed.len() / 2 + 1),
+        }
+    };
+    let mut near: Vec<_> =
+        candidates.into_iter().filter_map(|candidate| Some((distance(candidate)?, candidate))).collect();
+    near.sort_unstable();
+    near.dedup();
+    near.into_iter().take(5).map(|(_, candidate)| candidate).collect()
+}
+
+/// The first of `name`, `name_1`, ... that is not taken.
+pub fn free_name(name: &str, is_taken: impl Fn(&str) -> bool) -> String {
+    let numbered = (1..).map(|number| format!("{name}_{number}"));
+    std::iter::once(name.to_owned())
+        .chain(numbered)
+        .find(|name| !is_taken(name))
+        .expect("some number is free")
 }
 
 /// The candidate that `typed` may be a misspelling of.

@@ -1,10 +1,10 @@
 //! The waits for locks in a recording, and the sums that the reports of `prof lock` are made of.
 
-use std::collections::BTreeMap;
 use std::hash::Hash;
 
 use hashbrown::HashMap;
 
+pub use super::durations::{Histogram, Waits};
 use super::{StackId, StackList};
 use crate::locks::{self, bucket};
 use crate::machine::{CommId, Machine};
@@ -34,39 +34,6 @@ impl Lock {
 
     pub fn label(&self) -> String {
         if self.name.is_empty() { format!("{:#x}", self.address) } else { self.name.clone() }
-    }
-}
-
-/// Times are nanoseconds.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Waits {
-    pub count: u64,
-    pub total: u64,
-    pub shortest: u64,
-    pub longest: u64,
-    /// How often the lock was taken, with or without a wait, where the recording says.
-    pub acquired: u64,
-}
-
-impl Waits {
-    pub fn one(duration: u64) -> Self {
-        Self { count: 1, total: duration, shortest: duration, longest: duration, acquired: 1 }
-    }
-
-    pub fn add(&mut self, other: Self) {
-        let shortest =
-            [*self, other].into_iter().filter(|waits| waits.count > 0).map(|waits| waits.shortest).min();
-        *self = Self {
-            count: self.count.saturating_add(other.count),
-            total: self.total.saturating_add(other.total),
-            shortest: shortest.unwrap_or(0),
-            longest: self.longest.max(other.longest),
-            acquired: self.acquired.saturating_add(other.acquired),
-        };
-    }
-
-    pub fn mean(&self) -> u64 {
-        self.total / self.count.max(1)
     }
 }
 
@@ -107,22 +74,6 @@ pub struct LockFilter {
     /// Parts of the name of any function in the waiter's stack.
     pub functions: Vec<String>,
     pub cgroups: Vec<String>,
-}
-
-/// By bucket.
-#[derive(Default)]
-pub struct Histogram(pub BTreeMap<u16, Waits>);
-
-impl Histogram {
-    /// The longest wait of the bucket that holds this share, and so within a sixteenth of the true one.
-    pub fn percentile(&self, percent: u64) -> u64 {
-        let (count, mut below) = (self.0.values().map(|waits| u128::from(waits.count)).sum::<u128>(), 0);
-        let reaches = |waits: &&Waits| {
-            below += u128::from(waits.count);
-            below * 100 >= count * u128::from(percent)
-        };
-        self.0.values().find(reaches).map_or(0, |waits| waits.longest)
-    }
 }
 
 impl Contention {

@@ -2,6 +2,7 @@
 
 mod branches;
 pub mod contention;
+pub mod durations;
 mod profile;
 pub mod scheduling;
 mod selection;

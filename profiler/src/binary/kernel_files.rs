@@ -27,7 +27,8 @@ impl Locator {
         self.richest(id, paths.into_iter().map(PathBuf::from))
     }
 
-    pub fn module(&self, image: &Image, name: &str, id: BuildId, release: &str) -> Option<Elf> {
+    /// `recorded` is where a recording says that it was.
+    pub fn module(&self, recorded: Option<&Path>, name: &str, id: BuildId, release: &str) -> Option<Elf> {
         let installed = self.module_files.get_or_init(|| {
             let mut files = ModuleFiles::new();
             for folder in [format!("{DEBUG_FOLDER}/lib/modules/{release}"), format!("/lib/modules/{release}")]
@@ -36,7 +37,7 @@ impl Locator {
             }
             files
         });
-        let recorded = Some(image.path().to_owned()).filter(|path| path.is_absolute());
+        let recorded = recorded.filter(|path| path.is_absolute()).map(Path::to_owned);
         self.richest(id, installed.get(name).into_iter().flatten().cloned().chain(recorded))
     }
 

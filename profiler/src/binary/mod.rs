@@ -2,6 +2,7 @@
 
 pub mod archive;
 pub mod build_id_cache;
+pub mod debug_sections;
 mod debuginfod;
 mod elf;
 pub mod frame_info;

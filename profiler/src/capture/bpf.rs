@@ -9,20 +9,33 @@ use aya::programs::{PerfEvent, Program, ProgramError, RawTracePoint, RawTracePoi
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use aya_log::EbpfLogger;
 use memmap2::MmapRaw;
+use profiler_common::fetch::Machine;
 use profiler_common::maps::{Counters, Settings};
 
+use super::hooks::Hooks;
 use super::tables::KernelTables;
 use super::target::Target;
+use super::threads::Threads;
 use super::tracing::{Tracer, Tracing};
 use super::{btf, kernel, maps};
 
 static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
 
+/// How many hits may be under way at once beyond one a CPU, as when threads are preempted in them. Fewer
+/// of them can take their stacks, which needs more memory.
+const SPARE_MACHINES: u32 = 256;
+const SPARE_SCRATCH: u32 = 64;
+/// A hit that waits this long for a page no longer holds up the records after it.
+const MAX_HIT_NS: u64 = 1_000_000_000;
+
 pub struct BpfOptions<'a> {
     pub cpus: &'a [u32],
     pub ring_bytes: usize,
-    /// How many perf events may run the sampling program.
+    /// How many events the run has.
     pub events: usize,
+    /// Whether any does.
+    pub samples: bool,
+    pub hooks: Option<&'a Hooks>,
     pub target: &'a Target,
     pub tracing: &'a Tracing,
 }
@@ -36,6 +49,8 @@ pub struct CpuRing {
 pub struct Sampler {
     object: Ebpf,
     pub tracer: Option<Tracer>,
+    pub threads: Option<Threads>,
+    machines: Option<MmapRaw>,
     pub rings: Vec<CpuRing>,
     counters: MmapRaw,
     logger: Option<EbpfLogger<&'static dyn log::Log>>,
@@ -54,17 +69,35 @@ impl Sampler {
             !kernel::can_hang_on_user_reads(),
             "reading stacks from BPF can hang this kernel; Linux 6.1.39 and 6.4 are safe"
         );
+        let slots = options.cpus.last().map_or(1, |last| last + 1);
+        let traces_waits = *options.tracing != Tracing::Nothing;
+        let own_scratch = if traces_waits { 4 } else { options.samples.into() };
         let settings = Settings {
             offsets: btf::kernel_offsets()?,
             ring_bytes: options.ring_bytes as u32,
-            wake_bytes: options.ring_bytes as u32 / 4,
-            slots: 1,
+            // Where several programs fill the ring, each counts only its own bytes.
+            wake_bytes: options.ring_bytes as u32
+                / if traces_waits || options.hooks.is_some() { 64 } else { 4 },
+            slots: own_scratch,
             uid: options.target.uid.unwrap_or(Settings::ANY_UID),
             several_events: (options.events > 1).into(),
+            tracing: options.tracing.flags(),
+            machines: options.hooks.map_or(0, |_| slots + SPARE_MACHINES),
+            shared_scratch: if options.hooks.is_some_and(|hooks| hooks.has_stacks) {
+                slots + SPARE_SCRATCH
+            } else {
+                0
+            },
+            first_shared_scratch: slots * own_scratch,
             ..Settings::default()
         };
-        let settings = options.tracing.configure(settings, options.target)?;
-        let slots = options.cpus.last().map_or(1, |last| last + 1);
+        let follows = traces_waits || options.hooks.is_some();
+        let settings = if follows { Threads::configure(settings, options.target)? } else { settings };
+        let (thread_elements, code) = (
+            if follows { Threads::elements() } else { 1 },
+            options.hooks.map_or(&[][..], |hooks| &hooks.code),
+        );
+        let has_marks = code.iter().any(|instruction| instruction.op == profiler_common::fetch::op::MARK);
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let mut object = loader()
             .verifier_log_level(if is_verbose {
@@ -75,8 +108,11 @@ impl Sampler {
             .override_global("SETTINGS", bytemuck::bytes_of(&settings), true)
             .override_global(aya_log::LEVEL, if is_verbose { &u8::MAX } else { &0u8 }, true)
             .map_max_entries("RINGS", slots)
-            .map_max_entries("SCRATCH", slots * settings.slots)
-            .map_max_entries("THREADS", options.tracing.thread_elements())
+            .map_max_entries("SCRATCH", (settings.first_shared_scratch + settings.shared_scratch).max(1))
+            .map_max_entries("THREADS", thread_elements)
+            .map_max_entries("CODE", code.len().max(1) as u32)
+            .map_max_entries("MACHINES", settings.machines.max(1))
+            .map_max_entries("MARKS", if has_marks { 1 << 16 } else { 1 })
             .map_max_entries("COUNTERS", slots)
             .load(OBJECT)?;
 
@@ -99,7 +135,21 @@ impl Sampler {
         let rings = rings
             .into_iter()
             .map(|(cpu, ring)| Ok(CpuRing { cpu, ring: Map::RingBuf(ring).try_into()?, reported_lost: 0 }));
+        if !code.is_empty() {
+            let (bytes, array): (&[u8], _) = (
+                bytemuck::cast_slice(code),
+                maps::map_array(&take_data(&mut object, "CODE")?, size_of_val(code))?,
+            );
+            // SAFETY: the array is that large, and no program that reads it is attached yet.
+            unsafe { array.as_mut_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        }
+        let machine_bytes = settings.machines as usize * size_of::<Machine>();
         let sampler = Self {
+            threads: follows.then(|| Threads::follow(&mut object, thread_elements)).transpose()?,
+            machines: options
+                .hooks
+                .map(|_| maps::map_array(&take_data(&mut object, "MACHINES")?, machine_bytes))
+                .transpose()?,
             rings: rings.collect::<Result<_>>()?,
             counters: maps::map_array(
                 &take_data(&mut object, "COUNTERS")?,
@@ -120,8 +170,27 @@ impl Sampler {
         Ok((sampler, tables))
     }
 
-    pub fn program(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.object.program("sample").context("the BPF object has no sampling program")?.fd()?.as_fd())
+    pub fn program(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        Ok(self
+            .object
+            .program(name)
+            .with_context(|| format!("the BPF object has no program {name}"))?
+            .fd()?
+            .as_fd())
+    }
+
+    /// The time up to which all records have been written, which is before `now` while a hit is under way.
+    pub fn horizon(&self, now: u64) -> u64 {
+        let Some(machines) = &self.machines else { return now };
+        let claims = (0..machines.len() / size_of::<Machine>()).map(|index| {
+            // SAFETY: within the mapping, and BPF writes this word at once.
+            unsafe {
+                (&raw const (*machines.as_ptr().cast::<Machine>().add(index)).claimed_at).read_volatile()
+            }
+        });
+        claims
+            .filter(|&time| time > now.saturating_sub(MAX_HIT_NS))
+            .fold(now, |horizon, time| horizon.min(time - 1))
     }
 
     pub fn start_tracing(&mut self) -> Result<()> {
@@ -180,10 +249,19 @@ fn load_programs(object: &mut Ebpf, options: &BpfOptions, notes: &mut Vec<String
     let learn = program::<RawTracePoint>(object, "learn_pid_namespace")?;
     learn.load().map_err(with_verifier_log)?;
     learn.test_run(RawTracePointRunOptions::new())?;
-    if options.events > 0 {
+    for name in options.hooks.map(Hooks::programs).unwrap_or_default() {
+        match object.program_mut(name) {
+            Some(Program::UProbe(program)) => program.load(),
+            Some(Program::KProbe(program)) => program.load(),
+            Some(Program::TracePoint(program)) => program.load(),
+            _ => program::<RawTracePoint>(object, name)?.load(),
+        }
+        .map_err(with_verifier_log)?;
+    }
+    if options.samples {
         program::<PerfEvent>(object, "sample")?.load().map_err(with_verifier_log)?;
     }
-    let load_tracer = || Tracer::load(object, options.tracing, &options.target.open_cgroups()?, notes);
+    let load_tracer = || Tracer::load(object, options.tracing, notes);
     (*options.tracing != Tracing::Nothing).then(load_tracer).transpose()
 }
 
@@ -216,4 +294,16 @@ pub(super) fn take_data(object: &mut Ebpf, name: &str) -> Result<MapData> {
         bail!("{name} is no array")
     };
     Ok(data)
+}
+
+pub(super) fn explain_bpf(error: &anyhow::Error) -> String {
+    let is_denied = error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<std::io::Error>())
+        .any(|cause| cause.raw_os_error() == Some(libc::EPERM));
+    if is_denied {
+        "BPF takes root, or the capabilities BPF and PERFMON".to_owned()
+    } else {
+        format!("{error:#}")
+    }
 }

@@ -39,6 +39,7 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         pid_numbers: offset("pid", "numbers")?,
         task_pid: offset("task_struct", "pid")?,
         task_flags: offset("task_struct", "flags")?,
+        task_status: offset("task_struct", "thread_info.status")?,
         task_stack: offset("task_struct", "stack")?,
         task_sighand: offset("task_struct", "sighand")?,
         mm_mmap_lock: offset("mm_struct", "mmap_lock")?,

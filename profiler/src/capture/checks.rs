@@ -12,7 +12,7 @@ use super::{LockTracing, Target, Tracing, btf, kernel};
 /// Opens an event on ourselves. Each change that it would need is a failure.
 pub fn event(text: &str, call_graph: CallGraph) -> Result<()> {
     let mut notes = Vec::new();
-    EventRequest { lists: vec![text.to_owned()], rate: None, call_graph }.resolve(&mut notes)?;
+    EventRequest::of(text, call_graph).fit(&(), &mut notes)?;
     notes.pop().map_or(Ok(()), |note| Err(anyhow!(note)))
 }
 
@@ -46,8 +46,15 @@ pub fn lock_tracing() -> Result<()> {
 }
 
 fn load(tracing: &Tracing) -> Result<()> {
-    let options =
-        BpfOptions { cpus: &[0], ring_bytes: 64 << 10, events: 1, target: &Target::default(), tracing };
+    let options = BpfOptions {
+        cpus: &[0],
+        ring_bytes: 64 << 10,
+        events: 1,
+        samples: true,
+        hooks: None,
+        target: &Target::default(),
+        tracing,
+    };
     Sampler::load(&options, &mut Vec::new())
         .map(drop)
         .context("it takes Linux 6.1 or later, and root or the capabilities BPF and PERFMON")

@@ -5,12 +5,17 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::catalog::Probes;
 use super::perf_event::{PerfEvent, Scope};
 use super::sysfs::Sysfs;
 use super::{event_syntax, kernel};
+use crate::fetch::{Hook, Traced};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::sys::*;
 
+const MAX_EVENTS: usize = 10_000;
+/// The kernel's own number, which escapes from its uprobes.
+const ENOTSUPP: i32 = 524;
 const DEFAULT_HZ: u64 = 999;
 const MIN_CLOCK_PERIOD: u64 = 10_000;
 /// The most that the kernel copies for one sample.
@@ -69,23 +74,34 @@ pub(super) fn parse_copy_bytes(text: &str) -> Result<u32> {
 /// The command line's part in choosing events. An event's own terms override the rest.
 #[derive(Clone, Debug)]
 pub struct EventRequest {
-    /// As typed after each `-e`.
-    pub lists: Vec<String>,
+    pub lists: Vec<EventList>,
     pub rate: Option<Rate>,
     pub call_graph: CallGraph,
+    pub max_frames: Option<usize>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// What was typed after one `-e`, and after each `--filter` that follows it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EventList {
+    pub text: String,
+    pub filters: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
 pub struct EventSpec {
     pub name: String,
     /// What to count, at which privilege levels, and how often to sample.
     pub attr: Attr,
+    /// For a probe, a tracepoint or system calls.
+    pub traced: Option<Traced>,
     pub call_graph: CallGraph,
     pub max_frames: usize,
     /// Whether it joins the group of the event before it.
     pub is_member: bool,
     /// For a PMU that only some CPUs have.
     pub cpus: Option<Vec<u32>>,
+    /// What one count is, if its PMU says: so much of this unit.
+    pub unit: Option<(f64, String)>,
     /// Whether the user gave `:u` or `:k`, and `:P`.
     pub(super) levels_chosen: bool,
     pub(super) most_precise: bool,
@@ -97,15 +113,74 @@ impl EventSpec {
             name: name.to_owned(),
             attr: Attr { flags: flag::INHERIT, ..attr },
             call_graph: request.call_graph,
-            max_frames: usize::MAX,
+            traced: None,
+            unit: None,
+            max_frames: request.max_frames.unwrap_or(usize::MAX),
             is_member: false,
             cpus: None,
             levels_chosen: false,
             most_precise: false,
         };
-        let default = if attr.kind == PERF_TYPE_BREAKPOINT { Rate::Period(1) } else { Rate::Hz(DEFAULT_HZ) };
+        let default = if matches!(attr.kind, PERF_TYPE_BREAKPOINT | PERF_TYPE_TRACEPOINT) {
+            Rate::Period(1)
+        } else {
+            Rate::Hz(DEFAULT_HZ)
+        };
         spec.set_rate(request.rate.unwrap_or(default));
         spec
+    }
+
+    pub fn of_traced(traced: Traced, request: &EventRequest) -> Self {
+        let attr = Attr { kind: PERF_TYPE_TRACEPOINT, config: traced.format.id, ..Attr::default() };
+        // Each hit of a probe has been paid for, and is kept.
+        let request = EventRequest {
+            rate: request.rate.filter(|_| traced.is_tracepoint()),
+            lists: Vec::new(),
+            ..*request
+        };
+        Self { levels_chosen: true, ..Self::new(&traced.format.full_name(), attr, &request) }.with(traced)
+    }
+
+    fn with(self, traced: Traced) -> Self {
+        Self { traced: Some(traced), ..self }
+    }
+
+    /// Where BPF makes its samples. Empty if a perf event does.
+    pub fn hooks(&self) -> &[Hook] {
+        self.traced.as_ref().map_or(&[], |traced| &traced.hooks)
+    }
+
+    pub(super) fn leave_tracepoint_to_kernel(&mut self) {
+        self.traced
+            .iter_mut()
+            .filter(|traced| traced.is_tracepoint())
+            .for_each(|traced| traced.hooks.clear());
+    }
+
+    /// With its filter.
+    pub(super) fn open(
+        &self,
+        attr: &Attr,
+        scope: Scope,
+        cpu: Option<u32>,
+        leader: Option<&PerfEvent>,
+    ) -> io::Result<PerfEvent> {
+        let event = PerfEvent::open(attr, scope, cpu, leader)?;
+        self.traced
+            .iter()
+            .flat_map(|traced| &traced.filter)
+            .try_for_each(|filter| event.set_filter(filter))?;
+        Ok(event)
+    }
+
+    /// For a user who may not see the kernel. Says whether that was left to choose.
+    pub(super) fn leave_out_kernel(&mut self) -> bool {
+        if std::mem::replace(&mut self.levels_chosen, true) {
+            return false;
+        }
+        self.attr.set(flag::EXCLUDE_KERNEL | flag::EXCLUDE_HV, true);
+        self.name += if self.name.ends_with('/') || self.name.contains(':') { "u" } else { ":u" };
+        true
     }
 
     pub(super) fn set_rate(&mut self, rate: Rate) {
@@ -116,7 +191,11 @@ impl EventSpec {
 
     /// The `PERF_SAMPLE_*` fields that only some events need.
     pub fn extra_fields(&self) -> u64 {
-        if self.attr.kind == PERF_TYPE_BREAKPOINT { PERF_SAMPLE_ADDR } else { 0 }
+        match self.attr.kind {
+            PERF_TYPE_BREAKPOINT => PERF_SAMPLE_ADDR,
+            PERF_TYPE_TRACEPOINT => PERF_SAMPLE_RAW,
+            _ => 0,
+        }
     }
 
     /// Whether it may be opened on ourselves, with `adjust`'s changes.
@@ -146,21 +225,23 @@ impl EventSpec {
             ));
             self.attr.sample_period = MIN_CLOCK_PERIOD;
         }
-        loop {
+        // Closing a tracepoint's event takes long, and its session will tell what is wrong.
+        while self.traced.is_none() {
             match self.try_open(|_| {}) {
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && !self.levels_chosen => {
-                    self.attr.set(flag::EXCLUDE_KERNEL | flag::EXCLUDE_HV, true);
-                    self.name += if self.name.ends_with('/') || self.name.contains(':') { "u" } else { ":u" };
-                    self.levels_chosen = true;
+                Err(error) if error.kind() == io::ErrorKind::PermissionDenied && self.leave_out_kernel() => {
                     notes.push("time in the kernel is left out: sampling it takes root, or kernel.perf_event_paranoid=1".into());
                 }
                 Err(_) if self.most_precise && self.attr.precise_ip() > 0 => {
                     self.attr.set_precise_ip(self.attr.precise_ip() - 1)
                 }
-                result => break result?,
+                result => {
+                    result?;
+                    break;
+                }
             }
         }
-        if self.call_graph == CallGraph::Lbr && self.try_open(ask_for_lbr).is_err() {
+        if self.call_graph == CallGraph::Lbr && (self.traced.is_some() || self.try_open(ask_for_lbr).is_err())
+        {
             notes
                 .push(format!("{} has no LBR call stacks on this machine: using prof's unwinder", self.name));
             self.call_graph = CallGraph::DEFAULT;
@@ -182,24 +263,74 @@ pub(super) fn ask_for_lbr(attr: &mut Attr) {
 }
 
 impl EventRequest {
-    /// `notes` gets what the user should know about the changes that were needed.
-    pub fn resolve(&self, notes: &mut Vec<String>) -> Result<Vec<EventSpec>> {
-        if !self.lists.is_empty() {
-            return self.resolve_lists(&self.lists, notes);
+    pub fn of(text: &str, call_graph: CallGraph) -> Self {
+        Self {
+            lists: vec![EventList { text: text.to_owned(), filters: Vec::new() }],
+            rate: None,
+            call_graph,
+            max_frames: None,
         }
-        let mut notes_on_cycles = Vec::new();
-        let cycles = self.resolve_lists(&["cycles".to_owned()], &mut notes_on_cycles);
-        cycles
-            .inspect(|_| notes.append(&mut notes_on_cycles))
-            .or_else(|_| self.resolve_lists(&["cpu-clock".to_owned()], notes))
     }
 
-    fn resolve_lists(&self, lists: &[String], notes: &mut Vec<String>) -> Result<Vec<EventSpec>> {
+    /// The same for other events.
+    pub fn with_events(&self, text: &str) -> Self {
+        Self { rate: self.rate, max_frames: self.max_frames, ..Self::of(text, self.call_graph) }
+    }
+
+    /// The events as they were asked for, which is all that counting needs.
+    pub fn parse(&self, probes: &dyn Probes) -> Result<Vec<EventSpec>> {
         let mut specs = Vec::new();
-        for list in lists {
-            specs.extend(event_syntax::parse(list, self, Sysfs::get())?);
+        for EventList { text, filters } in &self.lists {
+            let mut new = event_syntax::parse(text, self, Sysfs::get(), probes)?;
+            for filter in filters {
+                ensure!(
+                    new.iter().any(|spec| spec.traced.is_some()),
+                    "--filter must follow the -e of a tracepoint or a probe"
+                );
+                new.iter_mut()
+                    .flat_map(|spec| &mut spec.traced)
+                    .try_for_each(|traced| traced.add_filter(filter))?;
+            }
+            specs.append(&mut new);
         }
-        ensure!(specs.len() <= profiler_common::ring::event::FIRST.into(), "too many events");
+        ensure!(
+            specs.len() <= MAX_EVENTS,
+            "there are {} events, and a run may have {MAX_EVENTS}",
+            specs.len()
+        );
+        Ok(specs)
+    }
+
+    /// The events to sample. It tells the user of the changes that were needed.
+    pub fn resolve(&self, probes: &dyn Probes) -> Result<Vec<EventSpec>> {
+        let mut notes = Vec::new();
+        let specs = self.fit(probes, &mut notes)?;
+        notes.dedup();
+        notes.iter().for_each(|note| log::warn!("{note}"));
+        Ok(specs)
+    }
+
+    pub(super) fn fit(&self, probes: &dyn Probes, notes: &mut Vec<String>) -> Result<Vec<EventSpec>> {
+        if self.lists.is_empty() {
+            let mut notes_on_cycles = Vec::new();
+            let cycles = self.with_events("cycles").fit(probes, &mut notes_on_cycles);
+            return cycles
+                .inspect(|_| notes.append(&mut notes_on_cycles))
+                .or_else(|_| self.with_events("cpu-clock").fit(probes, notes));
+        }
+        let mut specs = self.parse(probes)?;
+        let is_probe = |spec: &EventSpec| spec.traced.as_ref().is_some_and(|traced| !traced.is_tracepoint());
+        let has_rate = |spec: &EventSpec| spec.attr.has(flag::FREQ) || spec.attr.sample_period != 1;
+        let is_rate_unused =
+            self.rate.is_some_and(|rate| rate != Rate::Period(1)) && specs.iter().all(is_probe);
+        ensure!(
+            !is_rate_unused && !specs.iter().any(|spec| is_probe(spec) && has_rate(spec)),
+            "a probe takes each hit, and no rate or period: choose among its hits with --filter"
+        );
+        ensure!(
+            specs.iter().all(|spec| spec.attr.kind != event_syntax::TOOL_KIND),
+            "that event cannot be sampled: it is for `prof stat`"
+        );
         for spec in &mut specs {
             spec.fit_to_machine(notes).map_err(|error| {
                 explain(&error, &spec.attr).context(format!("cannot open the event {}", spec.name))
@@ -232,6 +363,10 @@ pub(super) fn explain(error: &io::Error, attr: &Attr) -> anyhow::Error {
                 "the CPU cannot watch that: the address must be a multiple of the length, and x86 has w, rw and x, but no r"
             )
         }
+        Some(libc::EINVAL) if attr.kind == PERF_TYPE_TRACEPOINT => {
+            anyhow!("the kernel refuses it, or its filter")
+        }
+        Some(ENOTSUPP) => anyhow!("the kernel cannot probe that instruction"),
         Some(libc::EINVAL) => anyhow!(
             "the kernel refuses it: its source may be unable to sample, or a term or group may not fit it"
         ),

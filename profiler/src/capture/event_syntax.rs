@@ -1,26 +1,39 @@
-//! Parses perf's event syntax: `cycles:u`, `{a,b}`, `cpu/event=0x3c,period=1000/k`, `r3c`, `mem:0x1000:w`.
+//! Parses perf's event syntax: `cycles:u`, `{a,b}`, `cpu/event=0x3c,period=1000/k`, `r3c`, `mem:0x1000:w`,
+//! `sched:*`, and the definitions of probes.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::catalog::{self, Probes};
 use super::event::{CallGraph, EventRequest, EventSpec, Rate, parse_copy_bytes};
 use super::pmu::{Pmu, config_field};
 use super::sysfs::Sysfs;
+use crate::fetch::Traced;
 use crate::perfdata::attr::{Attr, flag, generic_events};
 use crate::perfdata::sys::*;
-use crate::text::{nearest, printable};
+use crate::text::{nearest, printable, split_outside_brackets};
 
 const COMMON_TERMS: &str =
     "period, freq, name, call-graph, stack-size, max-stack, no-inherit, config, config1, config2";
+
+/// What `stat` measures by itself. Their attributes have this type, and their position as config.
+pub const TOOL_EVENTS: [&str; 3] = ["duration_time", "user_time", "system_time"];
+pub const TOOL_KIND: u32 = u32::MAX;
 
 struct Parser<'a> {
     rest: &'a str,
     request: &'a EventRequest,
     sysfs: &'a Sysfs,
+    probes: &'a dyn Probes,
 }
 
 /// A list of events and groups.
-pub fn parse(list: &str, request: &EventRequest, sysfs: &Sysfs) -> Result<Vec<EventSpec>> {
-    Parser { rest: list, request, sysfs }
+pub fn parse(
+    list: &str,
+    request: &EventRequest,
+    sysfs: &Sysfs,
+    probes: &dyn Probes,
+) -> Result<Vec<EventSpec>> {
+    Parser { rest: list, request, sysfs, probes }
         .list()
         .with_context(|| format!("bad event '{}'", printable(list.as_bytes())))
 }
@@ -39,7 +52,7 @@ impl<'a> Parser<'a> {
     fn list(&mut self) -> Result<Vec<EventSpec>> {
         let mut all = Vec::new();
         loop {
-            let group = if self.eat("{") { self.group()? } else { vec![self.event()?] };
+            let group = if self.eat("{") { self.group()? } else { self.events()? };
             all.extend(spread_over_cores(group, self.sysfs));
             if !self.eat(",") {
                 ensure!(self.rest.trim().is_empty(), "unexpected '{}'", printable(self.rest.as_bytes()));
@@ -49,10 +62,11 @@ impl<'a> Parser<'a> {
     }
 
     fn group(&mut self) -> Result<Vec<EventSpec>> {
-        let mut group = vec![self.event()?];
+        let mut group = self.events()?;
         while self.eat(",") {
-            group.push(EventSpec { is_member: true, ..self.event()? });
+            group.extend(self.events()?);
         }
+        group[1..].iter_mut().for_each(|member| member.is_member = true);
         ensure!(self.eat("}"), "a group must end with '}}'");
         if self.eat(":") {
             let modifiers = self.until(&[',']);
@@ -64,6 +78,61 @@ impl<'a> Parser<'a> {
         // Only a leader may have these.
         group[1..].iter_mut().for_each(|member| member.attr.set(flag::PINNED | flag::EXCLUSIVE, false));
         Ok(group)
+    }
+
+    /// A glob, or a probe's definition, may stand for several. Never empty.
+    fn events(&mut self) -> Result<Vec<EventSpec>> {
+        let start = self.rest;
+        let name = self.until(&[',', '/', ':', '{', '}']);
+        let is_plain = name == "mem" || self.source(name).is_ok();
+        let traced = match !is_plain && self.eat(":") {
+            true => catalog::traced(name, self.until(&[',', '/', ':', '}']), self.probes)?,
+            false => Vec::new(),
+        };
+        let typed = start[..start.len() - self.rest.len()].trim();
+        if !traced.is_empty() {
+            let (terms, modifiers) = self.terms_and_modifiers()?;
+            return self.traced_events(traced, terms, modifiers);
+        }
+        self.rest = start;
+        let (definition, terms, rest) = split_definition(start);
+        if !is_plain && !typed.starts_with("probe_") && self.probes.is_definition(definition) {
+            self.rest = rest;
+            return self.traced_events(self.probes.define(definition)?, terms, "");
+        }
+        if !is_plain
+            && typed.contains(':')
+            && self.near_names(name).is_none_or(|_| typed.len() - name.len() > 5)
+        {
+            return Err(catalog::unknown_tracepoint(typed, self.probes));
+        }
+        Ok(vec![self.event()?])
+    }
+
+    fn traced_events(&self, all: Vec<Traced>, terms: &str, modifiers: &str) -> Result<Vec<EventSpec>> {
+        ensure!(
+            !modifiers.contains(['u', 'k', 'h', 'p', 'P']),
+            "a tracepoint or probe is where it is, and takes no :{modifiers}"
+        );
+        let spec = |traced| {
+            let mut spec = EventSpec::of_traced(traced, self.request);
+            apply_terms(&mut spec, None, terms)?;
+            ensure!(
+                spec.attr.has(flag::INHERIT) || spec.traced.as_ref().is_some_and(Traced::is_tracepoint),
+                "a probe always follows what its target starts"
+            );
+            apply_modifiers(&mut spec, modifiers).map(|()| spec)
+        };
+        all.into_iter().map(spec).collect()
+    }
+
+    fn terms_and_modifiers(&mut self) -> Result<(&'a str, &'a str)> {
+        let (has_terms, mut terms) = (self.eat("/"), "");
+        if has_terms {
+            terms = self.until(&['/']);
+            ensure!(self.eat("/"), "its terms must end with '/'");
+        }
+        Ok((terms, if self.eat(":") || has_terms { self.until(&[',', '}']) } else { "" }))
     }
 
     fn event(&mut self) -> Result<EventSpec> {
@@ -78,14 +147,9 @@ impl<'a> Parser<'a> {
                 apply_terms(&mut spec, Some(pmu), name)?;
             }
         }
-        let has_terms = self.eat("/");
-        if has_terms {
-            apply_terms(&mut spec, pmu.as_ref(), self.until(&['/']))?;
-            ensure!(self.eat("/"), "its terms must end with '/'");
-        }
-        if self.eat(":") || has_terms {
-            apply_modifiers(&mut spec, self.until(&[',', '}']))?;
-        }
+        let (terms, modifiers) = self.terms_and_modifiers()?;
+        apply_terms(&mut spec, pmu.as_ref(), terms)?;
+        apply_modifiers(&mut spec, modifiers)?;
         if spec.name.is_empty() {
             spec.name = printable(text[..text.len() - self.rest.len()].trim().as_bytes()).into_owned();
         }
@@ -104,7 +168,8 @@ impl<'a> Parser<'a> {
                 .map(|(_, config)| (PERF_TYPE_HW_CACHE, config))
         };
         let raw = || Some((PERF_TYPE_RAW, parse_raw(name)?));
-        if let Some((kind, config)) = generic.or_else(cache).or_else(raw) {
+        let tool = || Some((TOOL_KIND, TOOL_EVENTS.iter().position(|own| *own == name)? as u64));
+        if let Some((kind, config)) = generic.or_else(cache).or_else(raw).or_else(tool) {
             return Ok((Attr { kind, config, ..Attr::default() }, None));
         }
         let by_name = Pmu::named(self.sysfs, name).filter(|_| self.rest.starts_with('/'));
@@ -114,23 +179,27 @@ impl<'a> Parser<'a> {
         // The kernel reads their path again in each child, whose `fork` then fails.
         ensure!(
             !["uprobe", "kprobe", "tracepoint"].contains(&pmu.name.as_str()),
-            "prof does not record {} events",
+            "prof does not open the {} source directly: name a tracepoint, or define a probe",
             pmu.name
         );
         Ok((Attr { kind: pmu.kind, ..Attr::default() }, Some(pmu)))
     }
 
-    fn unknown(&self, name: &str) -> anyhow::Error {
+    fn near_names(&self, name: &str) -> Option<String> {
         let mut known: Vec<String> =
             generic_events().flat_map(|(.., names)| names).map(|&name| name.to_owned()).collect();
         known.extend(cache_events().map(|(name, _)| name));
         known.extend(Pmu::all(self.sysfs).flat_map(|pmu| pmu.names("events").into_iter().chain([pmu.name])));
-        let looks_like_tracepoint = self.rest.strip_prefix(':').is_some_and(|rest| rest.len() > 4);
-        match nearest(name, known.iter().map(String::as_str)) {
-            _ if looks_like_tracepoint => anyhow!("prof does not record tracepoints"),
+        nearest(name, known.iter().map(String::as_str)).map(str::to_owned)
+    }
+
+    fn unknown(&self, name: &str) -> anyhow::Error {
+        match self.near_names(name) {
             Some(similar) => anyhow!("no such event: did you mean {similar}?"),
             None => {
-                anyhow!("no such event: try cycles, cpu-clock, page-faults, rNNN, PMU/TERMS/ or mem:ADDRESS")
+                anyhow!(
+                    "no such event: `prof list` shows those there are, and a function needs its file, as in --exec ./app"
+                )
             }
         }
     }
@@ -156,6 +225,21 @@ impl<'a> Parser<'a> {
     }
 }
 
+/// Takes a probe's definition off the start of a list: it, its terms, and the rest.
+fn split_definition(list: &str) -> (&str, &str, &str) {
+    let is_term = |text: &str| {
+        ["call-graph", "max-stack", "stack-size", "name=", "period", "freq"]
+            .iter()
+            .any(|term| text.starts_with(term))
+    };
+    let first = split_outside_brackets(list, |c| c == ',' || c == '}').next().unwrap_or(list);
+    let terms = first.match_indices('/').find(|(at, _)| is_term(&list[at + 1..]));
+    match terms.and_then(|(at, _)| Some((at, list[at + 1..].split_once('/')?))) {
+        Some((at, (terms, rest))) => (list[..at].trim(), terms, rest),
+        None => (first.trim(), "", &list[first.len()..]),
+    }
+}
+
 fn parse_raw(name: &str) -> Option<u64> {
     let digits = name.strip_prefix('r')?;
     u64::from_str_radix(digits.strip_prefix("0x").unwrap_or(digits), 16).ok()
@@ -168,7 +252,7 @@ fn parse_number(text: &str) -> Result<u64> {
 }
 
 /// Names such as `L1-dcache-load-misses`, with their config.
-fn cache_events() -> impl Iterator<Item = (String, u64)> {
+pub(super) fn cache_events() -> impl Iterator<Item = (String, u64)> {
     const CACHES: [&str; 7] = ["L1-dcache", "L1-icache", "LLC", "dTLB", "iTLB", "branch", "node"];
     const OPERATIONS: [[&str; 2]; 3] = [["loads", "load"], ["stores", "store"], ["prefetches", "prefetch"]];
     (0..).zip(CACHES).flat_map(|(cache, name)| {
@@ -195,7 +279,12 @@ fn apply_terms(spec: &mut EventSpec, pmu: Option<&Pmu>, terms: &str) -> Result<(
             "stack-size" => {
                 spec.call_graph = CallGraph::Unwind { copy_bytes: Some(parse_copy_bytes(value)?) }
             }
-            "max-stack" => spec.max_frames = positive()? as usize,
+            "max-stack" => {
+                spec.max_frames = positive()? as usize;
+                if spec.call_graph == CallGraph::None && !terms.contains("call-graph") {
+                    spec.call_graph = CallGraph::DEFAULT;
+                }
+            }
             "inherit" | "no-inherit" => spec.attr.set(flag::INHERIT, (key == "inherit") == (value != "0")),
             _ => apply_source_term(spec, pmu, key, value)?,
         }
@@ -216,6 +305,8 @@ fn apply_source_term(spec: &mut EventSpec, pmu: Option<&Pmu>, key: &str, value: 
         applied?;
     } else if let Some(terms) = pmu.alias(key) {
         apply_terms(spec, Some(pmu), &terms)?;
+        let scale = pmu.alias(&format!("{key}.scale")).and_then(|scale| scale.parse().ok());
+        spec.unit = pmu.alias(&format!("{key}.unit")).map(|unit| (scale.unwrap_or(1.0), unit));
     } else if let Some((kind, config, _)) = generic {
         (spec.attr.kind, spec.attr.config) = (kind, config | u64::from(pmu.kind) << PERF_PMU_TYPE_SHIFT);
     } else if let Some(config) = parse_raw(key) {
@@ -295,11 +386,7 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, content).unwrap();
         }
-        parse(
-            list,
-            &EventRequest { lists: Vec::new(), rate: None, call_graph: CallGraph::DEFAULT },
-            &Sysfs::at(folder.path()),
-        )
+        parse(list, &EventRequest::of(list, CallGraph::DEFAULT), &Sysfs::at(folder.path()), &())
     }
 
     const CPU: &[(&str, &str)] = &[

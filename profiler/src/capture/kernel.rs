@@ -2,9 +2,9 @@
 
 use std::io::{self, Read};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_info};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_info};
 use hashbrown::HashMap;
 
 use super::sysfs::Sysfs;
@@ -140,6 +140,36 @@ pub(super) fn bpf_program_info(program: &impl AsFd, ask: impl FnOnce(&mut bpf_pr
             size_of_val(&request),
         );
         info
+    }
+}
+
+/// aya opens the perf events that it attaches to, and so cannot attach to ours.
+pub(super) fn link_to_event(program: BorrowedFd, event: BorrowedFd, cookie: u64) -> io::Result<OwnedFd> {
+    new_link(bpf_cmd::BPF_LINK_CREATE, |request| {
+        request.link_create.__bindgen_anon_1.prog_fd = program.as_raw_fd().cast_unsigned();
+        request.link_create.__bindgen_anon_2.target_fd = event.as_raw_fd().cast_unsigned();
+        request.link_create.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
+        request.link_create.__bindgen_anon_3.perf_event.bpf_cookie = cookie;
+    })
+}
+
+pub(super) fn link_to_raw_tracepoint(program: BorrowedFd, name: &str) -> io::Result<OwnedFd> {
+    let name = std::ffi::CString::new(name)?;
+    new_link(bpf_cmd::BPF_RAW_TRACEPOINT_OPEN, |request| {
+        (request.raw_tracepoint.name, request.raw_tracepoint.prog_fd) =
+            (name.as_ptr() as u64, program.as_raw_fd().cast_unsigned());
+    })
+}
+
+fn new_link(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
+    // SAFETY: the request is plain numbers, and the kernel returns a descriptor that nobody else owns.
+    unsafe {
+        let mut request: bpf_attr = std::mem::zeroed();
+        fill(&mut request);
+        match libc::syscall(libc::SYS_bpf, command, &raw mut request, size_of_val(&request)) {
+            ..0 => Err(io::Error::last_os_error()),
+            link => Ok(OwnedFd::from_raw_fd(link as i32)),
+        }
     }
 }
 

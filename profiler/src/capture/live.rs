@@ -16,6 +16,7 @@ use tokio::time::{Instant, MissedTickBehavior, sleep, sleep_until};
 
 use super::command::Child;
 use super::session::Session;
+use super::target::Target;
 use crate::perfdata::order::Batch;
 
 /// Rings are drained at least this often, which bounds what `kill -9` can lose.
@@ -171,8 +172,30 @@ impl Live {
         Ok(ending)
     }
 
+    /// For a session without rings: waits for its end, or gives `None` at `deadline`.
+    pub fn wait(
+        &mut self,
+        child: Option<&Child>,
+        target: &Target,
+        deadline: Option<std::time::Instant>,
+    ) -> Result<Option<Ending>> {
+        self.runtime.block_on(async {
+            let exit = child.map(|child| readable(&child.pidfd)).transpose()?;
+            while !target.has_ended() {
+                tokio::select! {
+                    biased;
+                    ending = self.signals.next() => return Ok(Some(ending)),
+                    () = exited(exit.as_ref()) => return Ok(Some(Ending::CommandExited)),
+                    () = until(deadline.map(Instant::from_std)) => return Ok(None),
+                    () = sleep(TRACING_POLL), if target.names_threads() => {}
+                }
+            }
+            Ok(Some(Ending::Complete))
+        })
+    }
+
     /// Waits for the command, and gives the exit status that is to be ours.
-    pub fn reap(mut self, child: Child, mut ending: Ending) -> Result<u8> {
+    pub fn reap(&mut self, child: Child, mut ending: Ending) -> Result<u8> {
         self.runtime.block_on(async {
             let exit = readable(&child.pidfd)?;
             let mut deadline = (ending == Ending::Complete).then(Instant::now);

@@ -1,11 +1,15 @@
 //! The only code that talks to the live kernel: perf events, rings, BPF, BTF, `/proc` and `/sys`.
 
+mod attrs;
 mod bpf;
 mod btf;
+pub mod catalog;
 pub mod checks;
 pub mod command;
+pub mod counters;
 mod event;
 mod event_syntax;
+mod hooks;
 pub mod kernel;
 mod live;
 mod maps;
@@ -18,9 +22,13 @@ pub mod snapshot;
 mod sysfs;
 mod tables;
 mod target;
+mod threads;
+mod tracefs;
 mod tracing;
 
-pub use self::event::{CallGraph, EventRequest, EventSpec, Rate};
+pub use self::catalog::Probes;
+pub use self::event::{CallGraph, EventList, EventRequest, EventSpec, Rate};
+pub use self::event_syntax::TOOL_KIND;
 pub use self::live::{Drained, Ending, Limits, Live, Moment};
 pub use self::session::{Session, SessionOptions, Source};
 pub use self::sysfs::parse_cpu_list;

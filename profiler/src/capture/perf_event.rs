@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 
 use perf_event_open_sys::ioctls;
+use rustix::process::{Resource, Rlimit};
 
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::sys::*;
@@ -93,17 +94,23 @@ impl PerfEvent {
         checked(unsafe { ioctls::ID(self.0.as_raw_fd(), &raw mut id) }).map(|_| id)
     }
 
-    /// With the events that were inherited from it.
-    pub fn read(&self) -> Reading {
-        let mut fields = [0u64; 2];
+    pub fn set_filter(&self, filter: &str) -> io::Result<()> {
+        let filter = std::ffi::CString::new(filter)?;
+        // SAFETY: the request reads a string.
+        checked(unsafe { ioctls::SET_FILTER(self.0.as_raw_fd(), filter.as_ptr().cast_mut()) }).map(drop)
+    }
+
+    /// Its count, with those of the events that were inherited from it, and what its `read_format` adds.
+    pub fn read_words(&self) -> [u64; 3] {
+        let mut words = [0; 3];
         // Only an event that could not be scheduled fails, and it has counted nothing.
-        let _ = (&self.0).read(bytemuck::bytes_of_mut(&mut fields));
-        Reading { count: fields[0], lost: fields[1] }
+        let _ = (&self.0).read(bytemuck::bytes_of_mut(&mut words));
+        words
     }
 }
 
-pub struct Reading {
-    pub count: u64,
-    /// How many of its records found the ring full. Zero without `PERF_FORMAT_LOST`.
-    pub lost: u64,
+/// Raises the limit on descriptors. If this fails, so will opening too many events, and that error names the limit.
+pub fn allow_many() {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }

@@ -1,16 +1,21 @@
-//! The ring that perf events on one CPU write their records to.
+//! The rings that perf events write their records to, one for each CPU.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use profiler_common::PAGE_SIZE;
 
 use super::perf_event::{self, PerfEvent, Scope};
 use crate::perfdata::attr::{Attr, flag};
-use crate::perfdata::record::{HEADER_BYTES, Header};
-use crate::perfdata::sys::perf_event_mmap_page;
+use crate::perfdata::events::Events;
+use crate::perfdata::order::Batch;
+use crate::perfdata::record::{HEADER_BYTES, Header, Record};
+use crate::perfdata::sys::{PERF_RECORD_LOST, perf_event_mmap_page};
+
+const MIN_RING_BYTES: usize = 16 << 10;
 
 pub struct PerfRing {
     /// An event of our own, so that the ring outlives each target that writes to it.
@@ -65,5 +70,58 @@ impl PerfRing {
             position += length as u64;
         }
         tail.store(position, Ordering::Release);
+    }
+}
+
+/// One ring for each CPU.
+#[derive(Default)]
+pub struct Rings {
+    pub by_cpu: Vec<(u32, PerfRing)>,
+    pub bytes: usize,
+    /// The events that write here, and how many of their records the rings have said were lost.
+    pub events: Vec<PerfEvent>,
+    pub reported_lost: u64,
+}
+
+impl Rings {
+    /// With smaller rings than `bytes`, if this user may not lock that much memory.
+    pub fn open(cpus: &[u32], mut bytes: usize, wake_bytes: impl Fn(usize) -> usize) -> Result<Self> {
+        loop {
+            match cpus
+                .iter()
+                .map(|&cpu| Ok((cpu, PerfRing::new(cpu, bytes, wake_bytes(bytes))?)))
+                .collect::<io::Result<_>>()
+            {
+                Ok(by_cpu) => return Ok(Self { by_cpu, bytes, ..Self::default() }),
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM))
+                        && bytes > MIN_RING_BYTES =>
+                {
+                    bytes /= 2
+                }
+                Err(error) => {
+                    return Err(error)
+                        .context("cannot map a ring: raise `ulimit -l` or kernel.perf_event_mlock_kb");
+                }
+            }
+        }
+    }
+
+    /// A ring reports a loss only before its next record.
+    pub fn unreported_lost(&self) -> u64 {
+        self.events.iter().map(|event| event.read_words()[1]).sum::<u64>().saturating_sub(self.reported_lost)
+    }
+
+    pub fn drain(&mut self, layout: &Events, source: u32, into: &mut Batch) {
+        for (_, ring) in &mut self.by_cpu {
+            ring.drain(|record| {
+                if record.starts_with(&PERF_RECORD_LOST.to_ne_bytes())
+                    && let Some((_, Record::Lost(count))) = layout.parse(record)
+                {
+                    self.reported_lost += count;
+                }
+                into.push(layout.time_of(record).unwrap_or(0), source, record);
+            });
+        }
     }
 }

@@ -4,25 +4,25 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail, ensure};
-use hashbrown::HashSet;
+use hashbrown::{HashMap, HashSet};
 use profiler_common::ring::Head;
-use rustix::process::{Resource, Rlimit};
 
-use super::bpf::{BpfOptions, Sampler};
-use super::event::{CallGraph, EventSpec, MAX_STACK_COPY, ask_for_lbr, explain};
+use super::attrs::{fit_to_kernel, sampling_attr, side_band_attr};
+use super::bpf::{BpfOptions, Sampler, explain_bpf};
+use super::event::{CallGraph, EventSpec, explain};
+use super::hooks::Hooks;
 use super::perf_event::{self, PerfEvent, Scope};
-use super::ring::PerfRing;
+use super::ring::Rings;
 use super::sysfs::Sysfs;
 use super::tables::KernelTables;
 use super::target::{Target, TargetThread};
-use super::tracing::{Tracer, Tracing};
+use super::threads::Threads;
+use super::tracing::Tracing;
 use super::{kernel, sleeper, snapshot};
-use crate::perfdata::attr::{Attr, flag};
+use crate::perfdata::attr::flag;
 use crate::perfdata::events::{Event, Events};
 use crate::perfdata::order::Batch;
 use crate::perfdata::record::{Origin, Record};
-use crate::perfdata::sample::{STORED_FIELDS, UserRegisters};
-use crate::perfdata::sys::*;
 
 /// Each CPU's ring gets its share of this, within the two limits.
 const ALL_RINGS_BYTES: usize = 32 << 20;
@@ -30,7 +30,6 @@ const RING_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
 /// Unwound stacks need less room than copies.
 const BPF_RING_BYTES: usize = 1 << 20;
 const SIDE_BAND_RING_BYTES: usize = 512 << 10;
-const MIN_RING_BYTES: usize = 16 << 10;
 /// How often to look for threads that were born while the others were being attached.
 const ATTACH_ROUNDS: usize = 10;
 
@@ -74,16 +73,6 @@ pub struct SessionOptions {
     pub use_bpf: bool,
 }
 
-/// One ring for each CPU.
-#[derive(Default)]
-struct Rings {
-    by_cpu: Vec<(u32, PerfRing)>,
-    bytes: usize,
-    /// The events that write here, and how many of their records the rings have said were lost.
-    events: Vec<PerfEvent>,
-    reported_lost: u64,
-}
-
 pub struct Session {
     pub specs: Vec<EventSpec>,
     pub(super) target: Target,
@@ -92,6 +81,7 @@ pub struct Session {
     layout: Events,
     side_band: Rings,
     samples: Rings,
+    hooks: Option<Hooks>,
     sampler: Option<Sampler>,
     /// The events that run the sampler.
     bpf_events: Vec<PerfEvent>,
@@ -105,42 +95,58 @@ pub struct Session {
 impl Session {
     /// `notes` gets what the user should know about how it had to be done.
     pub fn open(options: SessionOptions, notes: &mut Vec<String>) -> Result<Self> {
-        let SessionOptions { specs, tracing, target, command_pid, delayed, ring_bytes, use_bpf } = options;
+        let SessionOptions { mut specs, tracing, target, command_pid, delayed, ring_bytes, use_bpf } =
+            options;
         let target = target.checked()?;
         let command_pid = command_pid.filter(|_| target.is_empty());
-        let limit = rustix::process::getrlimit(Resource::Nofile);
-        // If this fails, so will opening too many events, and that error names the limit.
-        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-
+        perf_event::allow_many();
         let cpus = Sysfs::get().cpus("present");
         let share = (ALL_RINGS_BYTES / cpus.len().max(1).next_power_of_two())
             .clamp(*RING_BYTES.start(), *RING_BYTES.end());
         let unwinds = |spec: &EventSpec| matches!(spec.call_graph, CallGraph::Unwind { .. });
+        // BPF is for a tracepoint's whole stacks, and takes every hit.
+        let is_plain = |spec: &EventSpec| {
+            !use_bpf || !unwinds(spec) || spec.attr.sample_period != 1 || spec.attr.has(flag::FREQ)
+        };
+        specs.iter_mut().filter(|spec| is_plain(spec)).for_each(EventSpec::leave_tracepoint_to_kernel);
+        let has_probes =
+            specs.iter().any(|spec| spec.traced.as_ref().is_some_and(|traced| !traced.is_tracepoint()));
+        ensure!(use_bpf || !has_probes, "probes are read by BPF: leave out --no-bpf");
+        let mut hooks = Hooks::new(&specs, false)?;
         let traces = tracing != Tracing::Nothing;
-        let bpf_ring_bytes = ring_bytes.unwrap_or(if traces { 4 * share } else { share.min(BPF_RING_BYTES) });
+        let is_sampled_by_bpf = |spec: &EventSpec| unwinds(spec) && spec.traced.is_none();
         let options = BpfOptions {
             cpus: &cpus,
-            ring_bytes: bpf_ring_bytes,
+            ring_bytes: ring_bytes.unwrap_or(if traces || hooks.is_some() {
+                4 * share
+            } else {
+                share.min(BPF_RING_BYTES)
+            }),
             events: specs.len(),
+            samples: specs.iter().any(is_sampled_by_bpf),
             target: &target,
             tracing: &tracing,
+            hooks: hooks.as_ref(),
         };
-        let (sampler, tables) = match (use_bpf && (traces || specs.iter().any(unwinds)))
-            .then(|| Sampler::load(&options, notes))
-        {
+        let needs_bpf = use_bpf && (traces || options.samples || hooks.is_some());
+        let (sampler, tables) = match needs_bpf.then(|| Sampler::load(&options, notes)) {
             Some(Ok(loaded)) => Some(loaded),
             Some(Err(error)) if traces => bail!("cannot trace waits: {}", explain_bpf(&error)),
+            Some(Err(error)) if has_probes => bail!("cannot trace: {}", explain_bpf(&error)),
             Some(Err(error)) => {
                 notes.push(format!(
                     "unwinding copies of the stack, which costs more and cuts deep stacks: {}",
                     explain_bpf(&error)
                 ));
+                specs.iter_mut().for_each(EventSpec::leave_tracepoint_to_kernel);
+                hooks = None;
                 None
             }
             None => None,
         }
         .unzip();
-        let uses_bpf = |spec: &EventSpec| sampler.is_some() && unwinds(spec);
+        let uses_bpf =
+            |spec: &EventSpec| sampler.is_some() && (is_sampled_by_bpf(spec) || !spec.hooks().is_empty());
 
         let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES, |_| 1)?;
         let all_use_bpf = specs.iter().all(uses_bpf);
@@ -174,6 +180,7 @@ impl Session {
             layout,
             side_band,
             samples,
+            hooks,
             sampler,
             bpf_events,
             tables,
@@ -205,7 +212,8 @@ impl Session {
 
     /// All that the first event has counted, sampled or not, if it follows threads and sees all their time.
     pub fn first_event_count(&self) -> Option<u64> {
-        let sees_all = !self.specs.first()?.attr.has(flag::EXCLUDE_KERNEL | flag::EXCLUDE_USER);
+        let first = self.specs.first().filter(|spec| spec.traced.is_none())?;
+        let sees_all = !first.attr.has(flag::EXCLUDE_KERNEL | flag::EXCLUDE_USER);
         let ids: HashSet<&u64> = self.opened[0].ids.iter().collect();
         let events = self
             .samples
@@ -214,7 +222,12 @@ impl Session {
             .chain(&self.bpf_events)
             .filter(|event| event.id().is_ok_and(|id| ids.contains(&id)));
         let follows_threads = self.target.is_empty() || self.target.names_threads();
-        (follows_threads && sees_all).then(|| events.map(|event| event.read().count).sum())
+        (follows_threads && sees_all).then(|| events.map(|event| event.read_words()[0]).sum())
+    }
+
+    /// The event of each site that BPF knows.
+    pub fn site_events(&self) -> HashMap<u32, usize> {
+        self.hooks.as_ref().map(|hooks| hooks.events.clone()).unwrap_or_default()
     }
 
     pub fn bpf_run_time(&self) -> Option<std::time::Duration> {
@@ -264,8 +277,19 @@ impl Session {
 
     /// Opens the events on each CPU. Says whether there was anything to open them on.
     fn attach(&mut self, scope: Scope, is_sampled: bool) -> Result<bool> {
-        if let (Scope::Thread(tid), Some(tracer)) = (scope, self.tracer().filter(|_| is_sampled)) {
-            tracer.mark(tid, false);
+        if let (Scope::Thread(tid), Some(threads)) = (scope, self.threads().filter(|_| is_sampled)) {
+            threads.mark(tid, false);
+        }
+        if let Some(hooks) = self.hooks.as_mut().filter(|_| is_sampled) {
+            // One event is enough for the breakpoints, on whichever CPU.
+            let cpu =
+                Sysfs::get().cpus("online").first().copied().filter(|_| !matches!(scope, Scope::Thread(_)));
+            match hooks.arm(scope, cpu) {
+                Err(error) if error.raw_os_error() != Some(libc::ESRCH) => {
+                    return Err(explain(&error, &Default::default()).context("cannot arm the probes"));
+                }
+                _ => {}
+            }
         }
         let mut attached = false;
         for ring in 0..self.side_band.by_cpu.len() {
@@ -308,14 +332,18 @@ impl Session {
         let mut open = |number: usize, leader: Option<&PerfEvent>| {
             let runs_bpf = self.sampler.as_ref().filter(|_| self.opened[number].attr.sig_data != 0);
             let has_samples = number < self.specs.len() && runs_bpf.is_none();
-            let event = PerfEvent::open(&self.opened[number].attr, scope, Some(*cpu), leader)?;
+            let attr = &self.opened[number].attr;
+            let event = match self.specs.get(number) {
+                Some(spec) => spec.open(attr, scope, Some(*cpu), leader)?,
+                None => PerfEvent::open(attr, scope, Some(*cpu), leader)?,
+            };
             event.redirect(if has_samples {
                 self.samples.by_cpu[ring].1.as_fd()
             } else {
                 side_band_ring.as_fd()
             })?;
             if let Some(sampler) = runs_bpf {
-                event.run_on_overflow(sampler.program().map_err(io::Error::other)?)?;
+                event.run_on_overflow(sampler.program("sample").map_err(io::Error::other)?)?;
             }
             self.opened[number].ids.push(event.id()?);
             Ok((event, has_samples))
@@ -325,7 +353,10 @@ impl Session {
         let (mut opened, mut leader) = (Vec::<(PerfEvent, bool)>::new(), None::<usize>);
         for (number, spec) in self.specs.iter().enumerate() {
             leader = leader.filter(|_| spec.is_member);
-            if is_sampled && spec.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu)) {
+            if is_sampled
+                && spec.hooks().is_empty()
+                && spec.cpus.as_ref().is_none_or(|cpus| cpus.contains(cpu))
+            {
                 opened.push(
                     open(number, leader.map(|index| &opened[index].0)).map_err(|error| (number, error))?,
                 );
@@ -338,21 +369,26 @@ impl Session {
         Ok(())
     }
 
-    fn tracer(&self) -> Option<&Tracer> {
-        self.sampler.as_ref()?.tracer.as_ref()
+    fn threads(&self) -> Option<&Threads> {
+        self.sampler.as_ref()?.threads.as_ref()
     }
 
-    pub(super) fn is_tracing(&self) -> bool {
-        self.tracer().is_some()
+    /// Whether it follows waits or hits, and not only samples.
+    pub fn is_tracing(&self) -> bool {
+        self.threads().is_some()
     }
 
     /// Starts tracing and, unless the command's `execve` is to do that, sampling.
     pub(super) fn start(&mut self) -> Result<()> {
         self.sampler.as_mut().map_or(Ok(()), Sampler::start_tracing)?;
+        if let Some((hooks, sampler)) = self.hooks.as_mut().zip(self.sampler.as_ref()) {
+            hooks.start(|name| sampler.program(name))?;
+        }
+        let traces_waits = self.sampler.as_ref().is_some_and(|sampler| sampler.tracer.is_some());
         if self.starts_on_exec {
             return Ok(());
         }
-        let threads = if self.is_tracing() && !self.target.is_empty() && self.target.cpus.is_none() {
+        let threads = if traces_waits && !self.target.is_empty() && self.target.cpus.is_none() {
             self.target.threads()
         } else {
             Vec::new()
@@ -361,7 +397,7 @@ impl Session {
             threads.into_iter().filter(|thread| thread.is_sampled && thread.pid != std::process::id())
         {
             // First, so that the end of its sleep is seen.
-            self.tracer().inspect(|tracer| tracer.mark(tid, true));
+            self.threads().inspect(|threads| threads.mark(tid, true));
             let time = kernel::now();
             for record in sleeper::describe(pid, tid, time).unwrap_or_default() {
                 self.pending.push(time, Source::Bpf(self.side_band.by_cpu[0].0).tag(), &record);
@@ -387,7 +423,8 @@ impl Session {
     /// All records up to now, in order. `spare` is a batch that has been used up.
     pub(super) fn take_batch(&mut self, spare: Batch) -> Batch {
         // Whatever led to a record that is older than this was written before this moment.
-        let horizon = kernel::now();
+        let now = kernel::now();
+        let horizon = self.sampler.as_ref().map_or(now, |sampler| sampler.horizon(now));
         self.drain(horizon);
         self.pending.take_until(horizon, spare)
     }
@@ -397,20 +434,13 @@ impl Session {
         self.set_sampling(false)?;
         // Detaching the programs takes a while, in which they would see only half of some waits.
         let (end, is_tracing) = (kernel::now(), self.is_tracing());
-        self.missed = self.sampler.as_mut().map_or(Ok(0), Sampler::stop_tracing)?;
+        self.missed = self.sampler.as_mut().map_or(Ok(0), Sampler::stop_tracing)?
+            + self.hooks.as_mut().map_or(0, Hooks::stop);
         self.drain(end);
-        // A ring reports a loss only before its next record.
-        let unreported = |rings: &Rings| {
-            rings
-                .events
-                .iter()
-                .map(|event| event.read().lost)
-                .sum::<u64>()
-                .saturating_sub(rings.reported_lost)
-        };
-        for (source, lost) in
-            [(Source::Samples, unreported(&self.samples)), (Source::SideBand, unreported(&self.side_band))]
-        {
+        for (source, lost) in [
+            (Source::Samples, self.samples.unreported_lost()),
+            (Source::SideBand, self.side_band.unreported_lost()),
+        ] {
             if lost > 0 {
                 self.add_own(source, &Origin { time: end, ..Origin::default() }, &Record::Lost(lost));
             }
@@ -437,136 +467,13 @@ impl Session {
                 &Record::Lost(lost),
             );
         }
-        self.samples.drain(&self.layout, Source::Samples, &mut self.pending);
-        self.side_band.drain(&self.layout, Source::SideBand, &mut self.pending);
+        self.samples.drain(&self.layout, Source::Samples.tag(), &mut self.pending);
+        self.side_band.drain(&self.layout, Source::SideBand.tag(), &mut self.pending);
     }
 
     fn add_own(&mut self, source: Source, origin: &Origin, record: &Record) {
         let mut bytes = Vec::new();
         record.write(origin, &mut bytes);
         self.pending.push(origin.time, source.tag(), &bytes);
-    }
-}
-
-impl Rings {
-    /// With smaller rings than `bytes`, if this user may not lock that much memory.
-    fn open(cpus: &[u32], mut bytes: usize, wake_bytes: impl Fn(usize) -> usize) -> Result<Self> {
-        loop {
-            match cpus
-                .iter()
-                .map(|&cpu| Ok((cpu, PerfRing::new(cpu, bytes, wake_bytes(bytes))?)))
-                .collect::<io::Result<_>>()
-            {
-                Ok(by_cpu) => return Ok(Self { by_cpu, bytes, ..Self::default() }),
-                Err(error)
-                    if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM))
-                        && bytes > MIN_RING_BYTES =>
-                {
-                    bytes /= 2
-                }
-                Err(error) => {
-                    return Err(error)
-                        .context("cannot map a ring: raise `ulimit -l` or kernel.perf_event_mlock_kb");
-                }
-            }
-        }
-    }
-
-    fn drain(&mut self, layout: &Events, source: Source, into: &mut Batch) {
-        for (_, ring) in &mut self.by_cpu {
-            ring.drain(|record| {
-                if record.starts_with(&PERF_RECORD_LOST.to_ne_bytes())
-                    && let Some((_, Record::Lost(count))) = layout.parse(record)
-                {
-                    self.reported_lost += count;
-                }
-                into.push(layout.time_of(record).unwrap_or(0), source.tag(), record);
-            });
-        }
-    }
-}
-
-/// What all events share, so that their records can share rings and one clock.
-fn with_common_fields(attr: Attr) -> Attr {
-    Attr {
-        sample_type: attr.sample_type | STORED_FIELDS,
-        read_format: PERF_FORMAT_LOST.into(),
-        flags: attr.flags | flag::SAMPLE_ID_ALL | flag::USE_CLOCKID,
-        clockid: libc::CLOCK_MONOTONIC,
-        ..attr
-    }
-}
-
-fn side_band_attr() -> Attr {
-    let mut attr = with_common_fields(perf_event::dummy());
-    attr.flags |= flag::INHERIT
-        | flag::MMAP
-        | flag::MMAP2
-        | flag::BUILD_ID
-        | flag::COMM
-        | flag::COMM_EXEC
-        | flag::TASK
-        | flag::KSYMBOL;
-    attr
-}
-
-/// `bpf_number` is the number by which the BPF program is to know the event, if it runs it.
-fn sampling_attr(spec: &EventSpec, bpf_number: Option<u16>, ring_bytes: usize) -> Attr {
-    let mut attr = with_common_fields(Attr { sample_type: spec.extra_fields(), ..spec.attr });
-    attr.flags |= flag::DISABLED;
-    // With a fixed period, this field makes software events sample every time.
-    if !attr.has(flag::FREQ) {
-        attr.sample_type &= !PERF_SAMPLE_PERIOD;
-    }
-    match (spec.call_graph, bpf_number) {
-        (CallGraph::None, _) => return attr,
-        (_, Some(number)) => {
-            // The program reads the low bits. The high one marks the event as its own.
-            attr.sig_data = 1 << 63 | u64::from(number);
-            // A precise event's kernel stack is taken before the program runs, and only if asked for.
-            if attr.precise_ip() == 0 {
-                return attr;
-            }
-        }
-        (CallGraph::FramePointers { .. }, _) => {}
-        (CallGraph::Lbr, _) => {
-            ask_for_lbr(&mut attr);
-            attr.flags |= flag::EXCLUDE_CALLCHAIN_USER;
-        }
-        (CallGraph::Unwind { copy_bytes }, None) => {
-            attr.sample_type |= PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
-            attr.flags |= flag::EXCLUDE_CALLCHAIN_USER;
-            attr.sample_regs_user = UserRegisters::MASK;
-            attr.sample_stack_user = copy_bytes.unwrap_or(MAX_STACK_COPY.min(ring_bytes as u32 / 16));
-        }
-    }
-    attr.sample_type |= PERF_SAMPLE_CALLCHAIN;
-    // Recent kernels refuse this to a user who may not sample the kernel, even if no sample would fall there.
-    attr.set(flag::EXCLUDE_CALLCHAIN_KERNEL, attr.has(flag::EXCLUDE_KERNEL) && bpf_number.is_none());
-    attr
-}
-
-/// Leaves out what an older kernel does not know, or a newer one keeps from this user.
-fn fit_to_kernel(mut attr: Attr) -> Attr {
-    let dummy = perf_event::dummy();
-    let is_allowed = |probe: Attr| PerfEvent::open(&probe, Scope::Thread(0), None, None).is_ok();
-    if !is_allowed(Attr { read_format: attr.read_format, ..dummy }) {
-        attr.read_format = 0;
-    }
-    for flag in [flag::BUILD_ID, flag::KSYMBOL] {
-        attr.set(flag, attr.has(flag) && is_allowed(Attr { flags: dummy.flags | flag, ..dummy }));
-    }
-    attr
-}
-
-fn explain_bpf(error: &anyhow::Error) -> String {
-    let is_denied = error
-        .chain()
-        .filter_map(|cause| cause.downcast_ref::<io::Error>())
-        .any(|cause| cause.raw_os_error() == Some(libc::EPERM));
-    if is_denied {
-        "BPF takes root, or the capabilities BPF and PERFMON".to_owned()
-    } else {
-        format!("{error:#}")
     }
 }

@@ -1,4 +1,4 @@
-//! Reads sysfs, even in a chroot that has none: root can make a mount that is attached nowhere.
+//! Reads sysfs and its like, even in a chroot that has none: root can make a mount that is attached nowhere.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -22,7 +22,7 @@ impl Sysfs {
             if mounted.open("devices/system/cpu").is_ok() {
                 mounted
             } else {
-                Self(mount_detached("sysfs").ok())
+                Self::mount_detached("sysfs", false).unwrap_or(Self(None))
             }
         })
     }
@@ -31,9 +31,22 @@ impl Sysfs {
         Self(File::open(folder).ok().map(OwnedFd::from))
     }
 
+    /// A mount that only this leads to, and that goes away with it.
+    pub fn mount_detached(filesystem: &str, is_writable: bool) -> io::Result<Self> {
+        let context = fsopen(filesystem, FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_create(&context)?;
+        let attributes =
+            if is_writable { MountAttrFlags::empty() } else { MountAttrFlags::MOUNT_ATTR_RDONLY };
+        Ok(Self(Some(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)))
+    }
+
     pub fn open(&self, path: &str) -> io::Result<File> {
+        self.open_with(path, OFlags::RDONLY)
+    }
+
+    pub fn open_with(&self, path: &str, flags: OFlags) -> io::Result<File> {
         let root = self.0.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        Ok(rustix::fs::openat(root, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())?.into())
+        Ok(rustix::fs::openat(root, path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
     pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
@@ -64,13 +77,6 @@ impl Sysfs {
                 (0..MAX_CPUS).take_while(|&cpu| super::perf_event::cpu_exists(cpu)).collect()
             })
     }
-}
-
-/// A read-only mount that only the returned descriptor leads to, and that goes away with it.
-pub fn mount_detached(filesystem: &str) -> io::Result<OwnedFd> {
-    let context = fsopen(filesystem, FsOpenFlags::FSOPEN_CLOEXEC)?;
-    fsconfig_create(&context)?;
-    Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)?)
 }
 
 /// `0,2-5`

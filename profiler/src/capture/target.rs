@@ -67,6 +67,21 @@ impl Target {
         Ok(Self { cgroups: folders, ..self })
     }
 
+    /// A checked cgroup's path from the root of its hierarchy.
+    pub(super) fn cgroup_name(folder: &Path) -> PathBuf {
+        let root = folder
+            .ancestors()
+            .take_while(|above| above.join("cgroup.procs").exists())
+            .last()
+            .unwrap_or(folder);
+        folder
+            .strip_prefix(root)
+            .ok()
+            .filter(|name| *name != Path::new(""))
+            .unwrap_or(Path::new("/"))
+            .to_owned()
+    }
+
     pub(super) fn open_cgroups(&self) -> Result<Vec<File>> {
         let open = |folder: &PathBuf| {
             File::open(folder).with_context(|| format!("cannot open {}", printable_path(folder)))
@@ -131,7 +146,7 @@ impl Target {
     }
 
     /// Whether all the processes and threads that the user named are gone.
-    pub(super) fn has_ended(&self) -> bool {
+    pub fn has_ended(&self) -> bool {
         self.names_threads()
             && !self.pids.iter().any(|&pid| is_running(pid))
             && !self.tids.iter().any(|&tid| is_thread_running(tid))

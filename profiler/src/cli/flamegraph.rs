@@ -54,7 +54,8 @@ impl Flamegraph {
         self.reading.check_output(&path, records)?;
         // For a file, -e chooses among its events.
         let off_cpu = self.reading.sampling.off_cpu.then(|| OFF_CPU_EVENT.to_owned());
-        let event = if records { off_cpu } else { self.reading.sampling.event.pop() };
+        let event =
+            if records { off_cpu } else { self.reading.sampling.events.lists.pop().map(|list| list.text) };
         let title =
             self.title.map(|title| printable(title.as_bytes()).into_owned()).or(self.reading.describe());
         let detail = Detail { inlined: self.reading.shows_inlined(), ..Detail::default() };

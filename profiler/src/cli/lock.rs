@@ -234,10 +234,10 @@ impl Lock {
                     "-b traces now, and -i reads a file: give one of them"
                 );
                 // Without -b or a command, -G chooses among a file's waits.
-                showing.reading.sampling.all_cpus |= use_bpf && !showing.reading.records(true);
+                showing.reading.sampling.targeting.all_cpus |= use_bpf && !showing.reading.records(true);
                 let sampling = &showing.reading.sampling;
                 if !use_bpf
-                    && !sampling.cgroup.is_empty()
+                    && !sampling.targeting.cgroup.is_empty()
                     && sampling.duration.is_none()
                     && showing.reading.describe().is_none()
                 {
@@ -297,7 +297,8 @@ impl Showing {
             records || self.what == What::default(),
             "--idle, --wait-in, --user-only and --kernel-only act while tracing: give them to `prof lock record`"
         );
-        let cgroups = if records { Vec::new() } else { std::mem::take(&mut self.reading.sampling.cgroup) };
+        let cgroups =
+            if records { Vec::new() } else { std::mem::take(&mut self.reading.sampling.targeting.cgroup) };
         let cgroups = cgroups.iter().map(|name| printable_path(name).into_owned()).collect();
         let filter = LockFilter {
             kinds: self.type_filter,

@@ -4,24 +4,30 @@ mod archive;
 mod bench;
 mod buildid_cache;
 mod buildid_list;
+mod choice;
 mod flamegraph;
 mod kallsyms;
+mod list;
 mod lock;
 mod messages;
+mod probe;
 mod reading;
 mod record;
 mod report;
 mod sched;
 mod script;
+mod stat;
 mod test;
+mod trace;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::binary::build_id_cache::BuildIdCache;
@@ -79,6 +85,14 @@ enum Command {
     Lock(Box<lock::Lock>),
     /// Show how long threads waited for a CPU, and who woke them
     Sched(sched::Sched),
+    /// Define probes on functions and lines, or show where they can go
+    Probe(probe::Probe),
+    /// Print system calls, tracepoints and probes as they happen
+    Trace(trace::Trace),
+    /// Count events
+    Stat(stat::Stat),
+    /// List the events that this machine has
+    List(list::List),
     /// Make load for the scheduler
     Bench(bench::Bench),
     /// Check what this machine allows, or run a workload
@@ -100,6 +114,10 @@ pub fn main() -> ExitCode {
         Command::Record(command) => command.run(&global, None),
         Command::Lock(command) => command.run(&global),
         Command::Sched(command) => command.run(&global),
+        Command::Probe(command) => command.run(&global),
+        Command::Trace(command) => command.run(&global),
+        Command::Stat(command) => command.run(&global),
+        Command::List(command) => command.run(&global),
         Command::Bench(command) => command.run(),
         Command::Report(command) => command.run(&global),
         Command::Script(command) => command.run(&global),
@@ -128,6 +146,8 @@ fn command() -> clap::Command {
         .mut_subcommand("script", script::adjust)
         .mut_subcommand("lock", lock::adjust)
         .mut_subcommand("sched", sched::adjust)
+        .mut_subcommand("stat", stat::adjust)
+        .mut_subcommand("trace", trace::adjust)
 }
 
 fn parse(mut words: Vec<OsString>) -> Cli {
@@ -144,13 +164,20 @@ fn parse(mut words: Vec<OsString>) -> Cli {
 
 /// Runs `write` on standard output, without the search for line ends that Rust's own makes.
 fn print<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
-    let stdout = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     // A larger pipe means fewer switches between us and its reader. It fails on anything else.
     let _ = rustix::pipe::fcntl_setpipe_size(&stdout, 1 << 20);
     let mut out = BufWriter::with_capacity(64 << 10, stdout);
     let result = write(&mut out)?;
     out.flush()?;
     Ok(result)
+}
+
+/// Where `stat` and `trace` write: as with perf, standard error, which leaves the output to the command.
+fn open_log(path: Option<&Path>, appends: bool) -> Result<File> {
+    let Some(path) = path else { return Ok(io::stderr().as_fd().try_clone_to_owned()?.into()) };
+    let file = File::options().create(true).write(true).append(appends).truncate(!appends).open(path);
+    file.with_context(|| format!("cannot write to {}", crate::text::printable_path(path)))
 }
 
 #[test]

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Command, value_parser};
 
 use super::Global;
+use super::choice::Targeting;
 use super::record::Sampling;
 use crate::analysis::Selection;
 use crate::binary::{Locator, Root};
@@ -15,7 +16,7 @@ use crate::capture::Tracing;
 use crate::record::{self, Output, Settings};
 use crate::replay::{Filter, Input, Options, Replay, TimeRanges};
 use crate::symbols::{Detail, KernelFiles};
-use crate::text::printable_path;
+use crate::text::{printable_path, split_outside_brackets};
 
 pub const DEFAULT_INPUT: &str = "perf.data";
 
@@ -85,19 +86,14 @@ impl Choosing {
         Selection {
             comms: self.comms,
             files: self.dsos,
-            functions: self.symbols.iter().flat_map(|list| split_names(list)).collect(),
+            functions: self
+                .symbols
+                .iter()
+                .flat_map(|list| split_outside_brackets(list, |c| c == ','))
+                .map(|name| name.trim().to_owned())
+                .collect(),
         }
     }
-}
-
-/// Splits at commas, except those inside a name such as `map<int, int>::find`.
-fn split_names(list: &str) -> Vec<String> {
-    let mut depth = 0i32;
-    let is_separator = |character| {
-        depth = (depth + i32::from("<([".contains(character)) - i32::from(">)]".contains(character))).max(0);
-        character == ',' && depth == 0
-    };
-    list.split(is_separator).map(|name| name.trim().to_owned()).collect()
 }
 
 /// Takes from these recording flags the letters that mean something else to perf's command.
@@ -149,7 +145,8 @@ impl Reading {
 
     /// Whether to record now. `--pid`, `--tid` and `--cpu` alone choose samples from a file, as in perf.
     pub fn records(&self, ids_are_targets: bool) -> bool {
-        let Sampling { pid, tid, cpu, all_cpus, cgroup, uid, duration, tree, .. } = &self.sampling;
+        let (Targeting { pid, tid, cpu, all_cpus, cgroup, uid, tree }, duration) =
+            (&self.sampling.targeting, self.sampling.duration);
         let names_ids = !pid.is_empty() || !tid.is_empty() || cpu.is_some();
         let names_target = *all_cpus || *tree || !cgroup.is_empty() || uid.is_some() || duration.is_some();
         self.input.is_none() && (!self.command.is_empty() || names_target || (ids_are_targets && names_ids))
@@ -174,12 +171,19 @@ impl Reading {
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
         let (input, status) = if records {
-            let settings = self.sampling.tracing_settings(self.command, self.tracing)?;
+            let settings = self.sampling.settings(global, self.command, self.tracing)?;
             record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?
         } else {
-            let Sampling { pid, tid, cpu, .. } = self.sampling.clone();
-            let filters =
-                Sampling { pid: pid.clone(), tid: tid.clone(), cpu: cpu.clone(), ..Sampling::default() };
+            let Targeting { pid, tid, cpu, .. } = self.sampling.targeting.clone();
+            let filters = Sampling {
+                targeting: Targeting {
+                    pid: pid.clone(),
+                    tid: tid.clone(),
+                    cpu: cpu.clone(),
+                    ..Targeting::default()
+                },
+                ..Sampling::default()
+            };
             ensure!(
                 self.sampling == filters && self.save.is_none(),
                 "flags for recording need something to record instead of a file: add `-- COMMAND`"
@@ -192,10 +196,6 @@ impl Reading {
 }
 
 fn record_now(settings: Settings, save: Option<&Path>) -> Result<(Input, u8)> {
-    ensure!(
-        !settings.command.is_empty() || !settings.target.is_empty(),
-        "nothing to record: add `-- COMMAND`, --pid or -a"
-    );
     let mut output = save.map_or_else(Output::in_memory, Output::create)?;
     // Reading it back tells what was cut or lost.
     let status = record::record(settings, &mut output, |account| {

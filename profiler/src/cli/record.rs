@@ -1,15 +1,17 @@
 //! `prof record`, and the flags that it shares with the commands that can record on the spot.
 
-use std::ffi::{CString, OsString};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::{ArgGroup, Args, value_parser};
+use clap::{Args, value_parser};
 use profiler_common::PAGE_SIZE;
 
 use super::Global;
-use crate::capture::{CallGraph, EventRequest, Limits, Rate, Target, Tracing, parse_cpu_list};
+use super::choice::{EventChoice, Targeting};
+use crate::capture::{CallGraph, EventRequest, Limits, Rate, Tracing};
+use crate::perfdata::payload::WALL_EVENT;
 use crate::record::{self, Output, Settings};
 
 const MAX_RING_BYTES: usize = 1 << 30;
@@ -41,44 +43,19 @@ pub struct Record {
     command: Vec<OsString>,
 }
 
-/// A list of CPUs. The alias keeps clap from taking each element as a value.
-pub type Cpus = Vec<u32>;
-
 #[derive(Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Recording")]
-#[command(group(ArgGroup::new("target").args(["all_cpus", "cgroup", "uid", "pid"])))]
 pub struct Sampling {
-    /// Running processes
-    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
-    pub pid: Vec<u32>,
-    /// With --pid, also the descendants that they already have
-    #[arg(long, requires = "pid")]
-    pub tree: bool,
-    /// Running threads
-    #[arg(short, long, value_delimiter = ',', value_parser = value_parser!(u32).range(1..=i64::from(i32::MAX)))]
-    #[arg(conflicts_with_all = ["all_cpus", "cgroup", "uid"])]
-    pub tid: Vec<u32>,
-    /// The whole machine
-    #[arg(short, long)]
-    pub all_cpus: bool,
-    /// Only these CPUs, such as 0,2-5
-    #[arg(short = 'C', long, value_name = "CPUS", value_parser = parse_cpu_list)]
-    pub cpu: Option<Cpus>,
-    /// Cgroups, with those below them
-    #[arg(short = 'G', long, value_delimiter = ',', value_name = "NAME")]
-    pub cgroup: Vec<PathBuf>,
-    /// The processes of a user
-    #[arg(short, long, value_name = "USER", value_parser = parse_user)]
-    pub uid: Option<u32>,
+    #[command(flatten)]
+    pub targeting: Targeting,
     /// Stop after this long: 10, 1.5s, 500ms, 2m or 1h
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     pub duration: Option<Duration>,
     /// Start sampling only after this many milliseconds
     #[arg(short = 'D', long, value_name = "MS")]
     pub delay: Option<u32>,
-    /// Events, in perf's syntax [default: cycles, or else cpu-clock]
-    #[arg(short, long)]
-    pub event: Vec<String>,
+    #[command(flatten)]
+    pub events: EventChoice,
     /// Samples a second, or max [default: 999]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = parse_frequency)]
     pub freq: Option<u64>,
@@ -105,16 +82,12 @@ pub struct Sampling {
 impl Record {
     /// `tracing` is for `lock record` and `sched record`.
     pub fn run(self, global: &Global, tracing: Option<Tracing>) -> Result<u8> {
-        let settings = self.sampling.tracing_settings(self.command, tracing)?;
+        let settings = self.sampling.settings(global, self.command, tracing)?;
         let settings = Settings {
             zstd_level: Some(self.compression_level).filter(|&level| level > 0),
             cache: global.cache().filter(|_| !self.no_buildid_cache),
             ..settings
         };
-        ensure!(
-            !settings.command.is_empty() || !settings.target.is_empty(),
-            "nothing to record: give a command (prof record -- COMMAND), a process (-p PID) or the machine (-a)"
-        );
         let is_level = settings
             .command
             .first()
@@ -136,7 +109,8 @@ impl Record {
 }
 
 /// The flags that are about sampling, and mean nothing where only waits are traced.
-const SAMPLING_FLAGS: [&str; 7] = ["event", "freq", "count", "call_graph", "no_bpf", "off_cpu", "wall"];
+const SAMPLING_FLAGS: [&str; 9] =
+    ["event", "filter", "exec", "freq", "count", "call_graph", "no_bpf", "off_cpu", "wall"];
 
 pub fn without_sampling(command: clap::Command) -> clap::Command {
     SAMPLING_FLAGS
@@ -145,45 +119,48 @@ pub fn without_sampling(command: clap::Command) -> clap::Command {
 }
 
 impl Sampling {
-    pub fn tracing_settings(self, command: Vec<OsString>, tracing: Option<Tracing>) -> Result<Settings> {
-        let Some(tracing) = tracing else { return Ok(self.settings(command)) };
-        let samples = !self.event.is_empty()
+    /// With `tracing`, nothing is sampled.
+    pub fn settings(
+        self,
+        global: &Global,
+        command: Vec<OsString>,
+        tracing: Option<Tracing>,
+    ) -> Result<Settings> {
+        let samples = self.events != EventChoice::default()
             || self.freq.or(self.count).is_some()
             || self.call_graph.is_some()
             || self.no_bpf
             || self.off_cpu
             || self.wall;
         ensure!(
-            !samples,
+            !samples || tracing.is_none(),
             "this records each wait, and takes no flags for sampling: those are for `prof record`"
         );
-        Ok(Settings { tracing, ..self.settings(command) })
-    }
-
-    fn settings(self, command: Vec<OsString>) -> Settings {
-        Settings {
-            events: EventRequest {
-                lists: self.event,
-                rate: self.freq.map(Rate::Hz).or(self.count.map(Rate::Period)),
-                call_graph: self.call_graph.unwrap_or(CallGraph::DEFAULT),
-            },
-            tracing: if self.wall {
-                Tracing::Wall
-            } else if self.off_cpu {
-                Tracing::OffCpu
-            } else {
-                Tracing::Nothing
-            },
-            target: Target {
-                pids: self.pid,
-                tids: self.tid,
-                tree: self.tree,
-                all: self.all_cpus,
-                cpus: self.cpu,
-                cgroups: self.cgroup,
-                uid: self.uid,
-            },
-            command,
+        let target = self.targeting.target();
+        ensure!(
+            !command.is_empty() || !target.is_empty(),
+            "nothing to record: give a command (-- COMMAND), a process (--pid PID) or the machine (-a)"
+        );
+        let finder = self.events.finder(global, &target, &command);
+        let request = EventRequest {
+            lists: self.events.lists,
+            rate: self.freq.map(Rate::Hz).or(self.count.map(Rate::Period)),
+            call_graph: self.call_graph.unwrap_or(CallGraph::DEFAULT),
+            max_frames: None,
+        };
+        let (specs, tracing) = match tracing {
+            Some(tracing) => (Vec::new(), tracing),
+            None if self.wall => (
+                request.with_events(&format!("cpu-clock/name={WALL_EVENT}/")).resolve(&finder)?,
+                Tracing::Wall,
+            ),
+            None => {
+                (request.resolve(&finder)?, if self.off_cpu { Tracing::OffCpu } else { Tracing::Nothing })
+            }
+        };
+        Ok(Settings {
+            specs,
+            tracing,
             limits: Limits {
                 delay: self.delay.filter(|&delay| delay > 0).map(|delay| Duration::from_millis(delay.into())),
                 duration: self.duration,
@@ -191,9 +168,8 @@ impl Sampling {
             ring_bytes: self.mmap_pages,
             use_bpf: !self.no_bpf,
             zstd_level: Some(DEFAULT_ZSTD_LEVEL),
-            cache: None,
-            stdout_is_ours: false,
-        }
+            ..Settings::new(target, command)
+        })
     }
 }
 
@@ -215,7 +191,7 @@ fn parse_frequency(text: &str) -> Result<u64> {
         .context("expected a number above 0, or max")
 }
 
-fn parse_ring_size(text: &str) -> Result<usize> {
+pub fn parse_ring_size(text: &str) -> Result<usize> {
     let units = [('B', 1), ('K', 1 << 10), ('M', 1 << 20), ('G', 1 << 30)];
     let upper = text.to_uppercase();
     let (number, unit) = units
@@ -231,11 +207,4 @@ fn parse_ring_size(text: &str) -> Result<usize> {
         .context("expected a number of pages, or a size such as 512K or 8M, up to 1G")?
         .max(PAGE_SIZE)
         .next_power_of_two())
-}
-
-fn parse_user(text: &str) -> Result<u32> {
-    // SAFETY: the entry is read at once, before another thread exists to replace it.
-    let by_name =
-        || unsafe { libc::getpwnam(CString::new(text).ok()?.as_ptr()).as_ref().map(|entry| entry.pw_uid) };
-    text.parse().ok().filter(|&uid| uid != u32::MAX).or_else(by_name).context("no such user")
 }

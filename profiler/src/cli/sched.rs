@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 
+use super::choice::Cpus;
 use super::reading::{DEFAULT_INPUT, open_input};
-use super::record::{Cpus, Record, without_sampling};
+use super::record::{Record, without_sampling};
 use super::{Global, print};
 use crate::capture::{Tracing, parse_cpu_list};
 use crate::replay::{Filter, Options, Replay, TimeRanges};

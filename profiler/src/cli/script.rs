@@ -14,7 +14,7 @@ use crate::view::{header, script};
 #[derive(Args)]
 #[command(after_help = "Examples:\n  prof script -F +srcline\n  prof script -F comm,tid,ip,sym -- ./app")]
 pub struct Script {
-    /// What to print: comm, pid, tid, cpu, time, period, event, addr, ip, sym, symoff, dso, srcline; + and - change the default
+    /// What to print: comm, pid, tid, cpu, time, period, event, trace, addr, ip, sym, symoff, dso, srcline; + and - change the default
     #[arg(short = 'F', long, allow_hyphen_values = true)]
     fields: Vec<FieldChoice>,
     /// Print a line a sample, without its stack

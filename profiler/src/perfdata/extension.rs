@@ -11,6 +11,7 @@ const NAMES: u16 = 1;
 const LOST_SIDE_BAND: u16 = 2;
 const LOCK: u16 = 3;
 const CGROUP: u16 = 4;
+const FORMATS: u16 = 5;
 
 /// Longer names are not embedded. With this limit, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 32 << 10;
@@ -72,6 +73,8 @@ pub enum Extension<'a> {
         id: u64,
         name: &'a [u8],
     },
+    /// A piece of the section with the formats, for a file that never gets its sections.
+    Formats(&'a [u8]),
     /// From a later version of prof.
     Unknown,
 }
@@ -104,6 +107,9 @@ impl<'a> Extension<'a> {
                 name: body.counted_string()?,
             },
             (VERSION, CGROUP) => Self::Cgroup { id: body.u64()?, name: body.padded_string() },
+            (VERSION, FORMATS) => {
+                Self::Formats(body.u64().and_then(|size| body.bytes(usize::try_from(size).ok()?))?)
+            }
             _ => Self::Unknown,
         })
     }
@@ -135,6 +141,9 @@ impl<'a> Extension<'a> {
             }),
             Self::Cgroup { id, name } => put_extension(out, CGROUP, |out| {
                 _ = out.put(*id).put_padded_string(&name[..name.len().min(MAX_NAME_BYTES)])
+            }),
+            Self::Formats(section) => section.chunks(FULL_RECORD_BYTES).for_each(|piece| {
+                put_extension(out, FORMATS, |out| _ = out.put(piece.len() as u64).put_padded_string(piece))
             }),
             Self::Unknown => {}
         }

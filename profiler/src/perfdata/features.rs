@@ -4,9 +4,12 @@ use super::attr::Attr;
 use super::cursor::{Cursor, Put};
 use super::events::Event;
 use super::record::{BuildIdEntry, HEADER_BYTES, Header};
+use super::sys::PERF_TYPE_TRACEPOINT;
+use super::tracing_data;
 use crate::text::printable;
+use crate::tracepoint::Format;
 
-const TRACING_DATA: u64 = 1;
+pub const TRACING_DATA: u64 = 1;
 pub const BUILD_ID: u64 = 2;
 const HOSTNAME: u64 = 3;
 const OS_RELEASE: u64 = 4;
@@ -42,8 +45,8 @@ pub struct Features {
     /// Of the first and the last sample.
     pub sample_times: Option<[u64; 2]>,
     pub zstd_level: Option<i32>,
-    /// Holds the format of each tracepoint, as tracefs has it.
-    pub tracing_data: Vec<u8>,
+    /// Of the tracepoints and probes.
+    pub formats: Vec<Format>,
 }
 
 impl Features {
@@ -51,7 +54,7 @@ impl Features {
     pub fn parse(&mut self, feature: u64, mut body: Cursor) -> Option<()> {
         let string = |body: &mut Cursor| Some(printable(body.counted_string()?).into_owned());
         match feature {
-            TRACING_DATA => self.tracing_data = body.rest.to_vec(),
+            TRACING_DATA => self.formats = tracing_data::parse(body.rest)?,
             BUILD_ID => {
                 while !body.rest.is_empty() {
                     let header = Header::parse(body.rest, body.swapped)?;
@@ -90,15 +93,8 @@ impl Features {
         Some(())
     }
 
-    /// Where a field lies in the samples of the tracepoint with this id.
-    pub fn tracepoint_field(&self, id: u64, field: &str) -> Option<std::ops::Range<usize>> {
-        let format = &self.tracing_data
-            [memchr::memmem::find(&self.tracing_data, format!("\nID: {id}\nformat:").as_bytes())?..];
-        let fields = str::from_utf8(&format[..memchr::memmem::find(format, b"print fmt:")?]).ok()?;
-        let line = fields.lines().find(|line| line.contains(&format!(" {field};")))?;
-        let number =
-            |key: &str| line.split_once(key)?.1.split_once(';')?.0.parse::<u16>().ok().map(usize::from);
-        Some(number("offset:")?..number("offset:")? + number("size:")?)
+    pub fn format_of(&self, attr: &Attr) -> Option<&Format> {
+        self.formats.iter().find(|format| attr.kind == PERF_TYPE_TRACEPOINT && format.id == attr.config)
     }
 
     /// The sections that have a value, in order of their numbers.
@@ -111,6 +107,11 @@ impl Features {
                 sections.push((feature, bytes));
             }
         };
+        add(TRACING_DATA, &|out| {
+            out.extend(
+                (!self.formats.is_empty()).then(|| tracing_data::write(&self.formats)).unwrap_or_default(),
+            )
+        });
         add(BUILD_ID, &|out| self.build_ids.iter().for_each(|entry| entry.write(out)));
         let strings = [
             (HOSTNAME, &self.hostname),

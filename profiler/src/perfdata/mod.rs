@@ -11,6 +11,7 @@ pub mod reader;
 pub mod record;
 pub mod sample;
 mod stream;
+mod tracing_data;
 pub mod writer;
 
 #[cfg(test)]

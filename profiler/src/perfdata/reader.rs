@@ -10,7 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use super::attr::Attr;
 use super::cursor::Cursor;
 use super::events::{Event, Events};
-use super::features::Features;
+use super::extension::Extension;
+use super::features::{Features, TRACING_DATA};
 use super::order::Batch;
 use super::record::{HEADER_BYTES, Header, kind};
 use super::stream::RecordStream;
@@ -52,6 +53,7 @@ pub struct Reader {
     previous_round: u64,
     damage: Option<String>,
     ended: bool,
+    is_pipe: bool,
 }
 
 #[derive(Default)]
@@ -89,6 +91,10 @@ impl Reader {
         layout.read_prologue(&mut stream, swapped);
         let Layout { mut events, features, data_offset, data_size, damage } = layout;
         events.iter_mut().zip(&features.event_names).for_each(|(event, name)| event.name.clone_from(name));
+        for event in events.iter_mut().filter(|event| event.name.starts_with("type=")) {
+            event.name =
+                features.format_of(&event.attr).map_or(event.name.clone(), |format| format.full_name());
+        }
         let events = Events::new(events, swapped).context("it describes no event")?;
         let metadata = Metadata { events, features, data_offset, data_size, modified: about.modified().ok() };
         Ok(Self {
@@ -99,6 +105,7 @@ impl Reader {
             previous_round: 0,
             damage,
             ended: false,
+            is_pipe: !about.is_file(),
         })
     }
 
@@ -111,7 +118,8 @@ impl Reader {
             if header.kind == kind::FINISHED_ROUND {
                 // Each ring has been read since the previous round, so nothing older can follow.
                 let horizon = std::mem::replace(&mut self.previous_round, self.latest);
-                if self.pending.byte_count() >= BATCH_BYTES {
+                // What comes through a pipe is wanted as it happens.
+                if self.pending.byte_count() >= BATCH_BYTES || (self.is_pipe && self.stream.is_drained()) {
                     return Some(self.pending.take_until(horizon, spare));
                 }
                 continue;
@@ -200,9 +208,19 @@ impl Layout {
         };
         // Sections at the end of the file are complete, where records at its start are not.
         let mut features = Features::default();
+        let mut formats = Vec::new();
+        fn extension(record: &[u8], swapped: bool) -> Option<Extension<'_>> {
+            Some(Cursor::new(&record[HEADER_BYTES..], swapped))
+                .filter(|&body| Extension::is_ours(body))
+                .and_then(Extension::parse)
+        }
         while let Some((header, record)) = stream.next_if(|header, record| {
-            is_prologue(header) && !record[HEADER_BYTES..].starts_with(super::extension::MAGIC)
+            is_prologue(header)
+                && extension(record, swapped).is_none_or(|own| matches!(own, Extension::Formats(_)))
         }) {
+            if let Some(Extension::Formats(piece)) = extension(record, swapped) {
+                formats.extend_from_slice(piece);
+            }
             let mut body = Cursor::new(&record[HEADER_BYTES..], swapped);
             let parsed = match header.kind {
                 kind::ATTR => self.add_event(body),
@@ -215,7 +233,11 @@ impl Layout {
             }
         }
         if self.features == Features::default() {
-            self.features = Features { tracing_data: std::mem::take(&mut stream.tracing_data), ..features };
+            formats.append(&mut stream.tracing_data);
+            if !formats.is_empty() && features.parse(TRACING_DATA, Cursor::new(&formats, swapped)).is_none() {
+                self.damage = Some("has damaged formats of tracepoints".to_owned());
+            }
+            self.features = features;
         }
     }
 

@@ -20,6 +20,10 @@ pub const STACK_FIELDS: u64 = PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_RAW;
 /// Starts the raw payload of our samples: a mark, and the payload's version.
 const PAYLOAD_TAG: [u8; 3] = *b"pf\x01";
 
+/// The `config1` of our tracepoints and probes. Their raw data is the event's own record, and the
+/// mark, version and end come last.
+pub const TRACEPOINT_MARK: u64 = u64::from_le_bytes(*b"prof\x01\0\0\0");
+
 /// Markers in a call chain, which say whose frames follow.
 pub mod context {
     pub const KERNEL: u64 = -128i64 as u64;
@@ -40,6 +44,7 @@ pub struct Sample<'a> {
     pub end: Option<End>,
     /// A tracepoint's fields or, in our own samples, what follows the end in their payload.
     pub raw: &'a [u8],
+    pub is_tracepoint: bool,
     /// Three words a branch: from, to and flags.
     pub branches: Words<'a>,
     pub user_registers: Option<UserRegisters<'a>>,
@@ -105,10 +110,16 @@ impl<'a> Sample<'a> {
         if attr.samples(PERF_SAMPLE_RAW) {
             let size = body.u32()?;
             sample.raw = body.bytes(size as usize)?;
-            if let Some([end, rest @ ..]) = sample.raw.strip_prefix(&PAYLOAD_TAG)
-                && attr.kind != PERF_TYPE_TRACEPOINT
-            {
-                (sample.end, sample.raw) = (Some(End::from_number(*end).unwrap_or(End::Unchecked)), rest);
+            sample.is_tracepoint = attr.kind == PERF_TYPE_TRACEPOINT;
+            let payload = match sample.raw {
+                _ if !sample.is_tracepoint => {
+                    sample.raw.strip_prefix(&PAYLOAD_TAG).and_then(<[u8]>::split_first)
+                }
+                [record @ .., _, _, _, end] if attr.config1 == TRACEPOINT_MARK => Some((end, record)),
+                _ => None,
+            };
+            if let Some((&end, rest)) = payload {
+                (sample.end, sample.raw) = (Some(End::from_number(end).unwrap_or(End::Unchecked)), rest);
             }
         }
         if attr.samples(PERF_SAMPLE_BRANCH_STACK) {
@@ -149,10 +160,15 @@ impl<'a> Sample<'a> {
             out.put([origin.cpu.unwrap_or(0), 0]).put(self.period);
             if let Some(chain) = self.chain {
                 out.put(chain.len() as u64).put_words(chain);
-                out.put(4 + self.raw.len() as u32)
-                    .put(PAYLOAD_TAG)
-                    .put(self.end.unwrap_or(End::Unchecked) as u8)
-                    .extend_from_slice(self.raw);
+            }
+            let end = self.end.unwrap_or(End::Unchecked) as u8;
+            if self.is_tracepoint {
+                let padded = self.raw.len().next_multiple_of(8);
+                out.put(4 + padded as u32).extend_from_slice(self.raw);
+                out.resize(out.len() + padded - self.raw.len(), 0);
+                out.put(PAYLOAD_TAG).put(end);
+            } else if self.chain.is_some() {
+                out.put(4 + self.raw.len() as u32).put(PAYLOAD_TAG).put(end).extend_from_slice(self.raw);
             }
         });
     }

@@ -227,6 +227,11 @@ impl RecordStream {
         None
     }
 
+    /// Whether the next record has yet to be read.
+    pub fn is_drained(&self) -> bool {
+        self.plain.filled().is_empty()
+    }
+
     pub fn offset(&self) -> u64 {
         self.offset
     }

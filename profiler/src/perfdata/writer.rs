@@ -1,4 +1,4 @@
-//! Writes a perf.data file that is readable at every moment, whatever becomes of the writer.
+//! Writes a perf.data file that is readable at every moment, whatever becomes of the writer, or a pipe.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -9,9 +9,10 @@ use zstd::stream::raw::{Encoder, InBuffer, Operation, OutBuffer};
 use super::attr::Attr;
 use super::cursor::Put;
 use super::events::Event;
+use super::extension::Extension;
 use super::features::{self, Features};
 use super::record::{HEADER_BYTES, kind, put_record};
-use super::{FILE_HEADER_BYTES, MAGIC};
+use super::{FILE_HEADER_BYTES, MAGIC, PIPE_HEADER_BYTES};
 
 /// So much input fits one compressed record even if it does not shrink.
 pub const CHUNK_BYTES: usize = 60 << 10;
@@ -19,6 +20,8 @@ const MAX_BODY_BYTES: usize = u16::MAX as usize - HEADER_BYTES;
 
 pub struct Writer {
     file: File,
+    /// Whether it has the layout of a pipe, which is never gone back to.
+    pub is_pipe: bool,
     events: Vec<Event>,
     /// Completed by the caller before [`Self::finish`].
     pub features: Features,
@@ -33,26 +36,53 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn create(file: File, events: Vec<Event>, features: Features) -> io::Result<Self> {
-        let (mut bytes, mut attrs) = (vec![0; FILE_HEADER_BYTES as usize], Vec::new());
+    pub fn create(mut file: File, is_pipe: bool, events: Vec<Event>, features: Features) -> io::Result<Self> {
+        let (mut bytes, mut attrs) = (Vec::new(), Vec::new());
+        if is_pipe {
+            bytes.put([MAGIC, PIPE_HEADER_BYTES]);
+        } else {
+            bytes.resize(FILE_HEADER_BYTES as usize, 0);
+        }
         for event in &events {
-            attrs.extend(event.attr.stored_bytes());
-            attrs.put([bytes.len() as u64, 8 * event.ids.len() as u64]);
-            bytes.extend_from_slice(bytemuck::cast_slice(&event.ids));
+            let (attr, ids) = (event.attr.stored_bytes(), bytemuck::cast_slice(&event.ids));
+            if is_pipe {
+                let fits = attr.len() + ids.len() <= MAX_BODY_BYTES;
+                fits.then_some(())
+                    .ok_or_else(|| io::Error::other("an event has too many ids for a pipe: write a file"))?;
+                put_record(&mut attrs, kind::ATTR, 0, |out| out.extend([&attr, ids].concat()));
+            } else {
+                attrs.extend(attr);
+                attrs.put([bytes.len() as u64, ids.len() as u64]);
+                bytes.extend_from_slice(ids);
+            }
         }
         let attrs_start = bytes.len() as u64;
         bytes.extend(attrs);
         let data_start = bytes.len() as u64;
-        // The sections come last, so a file that is never finished needs them as records too.
+        // The sections come last, so a pipe, and a file that is never finished, need them as records.
         for (feature, mut section) in features.sections(&events, 0) {
             section.resize(section.len().next_multiple_of(8), 0);
-            if section.len() + 8 <= MAX_BODY_BYTES {
-                put_record(&mut bytes, kind::FEATURE, 0, |out| out.put(feature).extend(section));
+            match feature {
+                features::TRACING_DATA if is_pipe => {
+                    put_record(&mut bytes, kind::TRACING_DATA, 0, |out| {
+                        _ = out.put([section.len() as u32, 0])
+                    });
+                    bytes.extend(section);
+                }
+                features::TRACING_DATA => Extension::Formats(&section).write(&mut bytes),
+                features::BUILD_ID => {
+                    features.build_ids.iter().filter(|_| is_pipe).for_each(|entry| entry.write(&mut bytes))
+                }
+                _ if section.len() + 8 <= MAX_BODY_BYTES => {
+                    put_record(&mut bytes, kind::FEATURE, 0, |out| out.put(feature).extend(section))
+                }
+                _ => {}
             }
         }
-        file.write_all_at(&bytes, 0)?;
+        file.write_all(&bytes)?;
         let writer = Self {
             file,
+            is_pipe,
             events,
             encoder: features.zstd_level.map(Encoder::new).transpose()?,
             features,
@@ -83,7 +113,7 @@ impl Writer {
         if self.packed.is_empty() {
             return Ok(());
         }
-        self.file.write_all_at(&self.packed, self.data_end)?;
+        self.file.write_all(&self.packed)?;
         self.data_end += self.packed.len() as u64;
         self.packed.clear();
         self.write_header(0)
@@ -91,6 +121,9 @@ impl Writer {
 
     /// Adds the feature sections after the last flush, and returns the size of the file.
     pub fn finish(self) -> io::Result<u64> {
+        if self.is_pipe {
+            return Ok(self.data_end);
+        }
         let ratio = self.unpacked_bytes / (self.data_end - self.data_start).max(1);
         let sections = self.features.sections(&self.events, ratio as u32);
         let (mut table, mut bodies, mut present) = (Vec::new(), Vec::<u8>::new(), 0);
@@ -112,6 +145,9 @@ impl Writer {
     }
 
     fn write_header(&self, features: u64) -> io::Result<()> {
+        if self.is_pipe {
+            return Ok(());
+        }
         let mut header = Vec::new();
         header.put([MAGIC, FILE_HEADER_BYTES, Attr::STORED_BYTES as u64 + 16]);
         header.put([self.attrs_start, self.data_start - self.attrs_start]);

@@ -27,22 +27,21 @@ use self::recorder::Recorder;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::command::Child;
 use crate::capture::{
-    Drained, Ending, EventRequest, Limits, Live, Moment, Session, SessionOptions, Target, Tracing, kernel,
+    Drained, Ending, EventSpec, Limits, Live, Moment, Session, SessionOptions, Target, Tracing, kernel,
 };
 use crate::perfdata::features::Features;
 use crate::perfdata::order::Batch;
-use crate::perfdata::payload::WALL_EVENT;
 use crate::perfdata::writer::Writer;
 use crate::text::printable;
 
 /// With this much waiting for the recorder, the rings are left to fill, and count what they lose.
 const MAX_QUEUED_BYTES: usize = 512 << 20;
+const FIRST_PROBE_ID: u64 = 50_000;
 /// In steps of niceness.
 const TRACING_PRECEDENCE: i32 = 10;
 
 pub struct Settings {
-    pub events: EventRequest,
-    /// With locks or scheduling, no events are sampled.
+    pub specs: Vec<EventSpec>,
     pub tracing: Tracing,
     pub target: Target,
     pub command: Vec<OsString>,
@@ -56,10 +55,28 @@ pub struct Settings {
     pub stdout_is_ours: bool,
 }
 
+impl Settings {
+    /// With no events yet.
+    pub fn new(target: Target, command: Vec<OsString>) -> Self {
+        Self {
+            specs: Vec::new(),
+            tracing: Tracing::Nothing,
+            target,
+            command,
+            limits: Limits::default(),
+            ring_bytes: None,
+            use_bpf: true,
+            zstd_level: None,
+            cache: None,
+            stdout_is_ours: false,
+        }
+    }
+}
+
 /// Records, gives the account to `report` while the command may still run, and returns our exit status.
 pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Account)) -> Result<u8> {
     let Settings {
-        events,
+        mut specs,
         tracing,
         target,
         command,
@@ -71,12 +88,12 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         stdout_is_ours,
     } = settings;
     let mut notes = Vec::new();
-    let specs = match tracing {
-        Tracing::Nothing | Tracing::OffCpu => events.resolve(&mut notes)?,
-        Tracing::Wall => EventRequest { lists: vec![format!("cpu-clock/name={WALL_EVENT}/")], ..events }
-            .resolve(&mut notes)?,
-        Tracing::Scheduling | Tracing::Locks(_) => Vec::new(),
-    };
+    // Probes are known to no kernel, and get ids that none uses.
+    for (spec, id) in specs.iter_mut().zip(FIRST_PROBE_ID..) {
+        if let Some(traced) = spec.traced.as_mut().filter(|traced| !traced.is_tracepoint()) {
+            (traced.format, spec.attr.config) = (traced.format.clone().with_id(id), id);
+        }
+    }
     let mut child = (!command.is_empty()).then(|| Child::fork(&command, stdout_is_ours)).transpose()?;
     let command_pid = child.as_ref().map(Child::pid);
     let options = SessionOptions {
@@ -96,6 +113,12 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         version: Some(concat!("prof ", env!("CARGO_PKG_VERSION")).to_owned()),
         command_line: std::env::args_os().map(|word| printable(word.as_bytes()).into_owned()).collect(),
         zstd_level,
+        formats: session
+            .specs
+            .iter()
+            .flat_map(|spec| &spec.traced)
+            .map(|traced| traced.format.clone())
+            .collect(),
         ..kernel::describe()
     };
     let mut live = Live::new()?;
@@ -103,11 +126,17 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     // Those who cause many waits keep all CPUs busy, and would keep us from the rings. The command has
     // been forked, so it does not inherit this; without the right to it, losses are counted as ever.
     let niceness = getpriority_process(None).unwrap_or(0);
-    if tracing != Tracing::Nothing {
+    if session.is_tracing() {
         let _ = setpriority_process(None, niceness - TRACING_PRECEDENCE);
     }
-    let plan = Plan { specs: session.specs.clone(), tracing, starts_on_exec: session.starts_on_exec };
-    let writer = Writer::create(output.file()?, plan.events(), features).context(cannot_write.clone())?;
+    let plan = Plan {
+        specs: session.specs.clone(),
+        tracing,
+        starts_on_exec: session.starts_on_exec,
+        site_events: session.site_events(),
+    };
+    let writer = Writer::create(output.file()?, output.is_pipe(), plan.events(), features)
+        .context(cannot_write.clone())?;
     let (layout, tables) = (session.layout(), session.tables.take());
     live.start(&mut session, limits)?;
     child.as_mut().map(Child::release).transpose()?;
@@ -134,6 +163,12 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     });
     let _ = setpriority_process(None, niceness);
     report(&account);
+    // A reader that has seen enough ends the recording, as the clock would.
+    let is_unread = written.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::BrokenPipe);
+    let (ending, written) = match ending {
+        Ok(Ending::Refused) if is_unread => (Ok(Ending::Complete), Ok(())),
+        ending => (ending, if is_unread { Ok(()) } else { written }),
+    };
     // A command outlives a recording that failed.
     let status =
         child.map(|child| live.reap(child, *ending.as_ref().unwrap_or(&Ending::Refused))).transpose()?;

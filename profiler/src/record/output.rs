@@ -17,6 +17,7 @@ pub struct Output {
     path: Option<PathBuf>,
     /// The name that the file has until it is published.
     draft: Option<TempPath>,
+    is_pipe: bool,
 }
 
 impl Output {
@@ -47,7 +48,7 @@ impl Output {
             }
         };
         let (file, draft) = create().with_context(|| format!("cannot write to {}", printable_path(given)))?;
-        Ok(Self { file, path: Some(path.to_owned()), draft })
+        Ok(Self { file, path: Some(path.to_owned()), draft, is_pipe: false })
     }
 
     /// For a recording that is only made to be shown.
@@ -56,7 +57,19 @@ impl Output {
             file: rustix::fs::memfd_create("recording", MemfdFlags::CLOEXEC)?.into(),
             path: None,
             draft: None,
+            is_pipe: false,
         })
+    }
+
+    /// With the layout of a pipe, whatever kind of file it is.
+    pub fn stream(file: File) -> Self {
+        // A larger pipe means fewer switches between us and its reader. It fails on anything else.
+        let _ = rustix::pipe::fcntl_setpipe_size(&file, 1 << 20);
+        Self { file, path: None, draft: None, is_pipe: true }
+    }
+
+    pub fn is_pipe(&self) -> bool {
+        self.is_pipe
     }
 
     pub(super) fn file(&self) -> Result<File> {
@@ -81,6 +94,11 @@ impl Output {
 
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.path.as_deref().map_or("memory".into(), printable_path))
+        f.write_str(
+            &self
+                .path
+                .as_deref()
+                .map_or(if self.is_pipe { "the pipe" } else { "memory" }.into(), printable_path),
+        )
     }
 }

@@ -1,12 +1,14 @@
 //! The events of the file, which say how samples are stored rather than how they were taken.
 
+use hashbrown::HashMap;
+
 use crate::capture::{CallGraph, EventSpec, Tracing};
 use crate::locks::{HOLD_EVENT, WAIT_EVENT};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::events::Event;
 use crate::perfdata::payload::{OFF_CPU_EVENT, SWITCH_EVENT, WAKER_EVENT};
 use crate::perfdata::record::Origin;
-use crate::perfdata::sample::{STACK_FIELDS, STORED_FIELDS};
+use crate::perfdata::sample::{STACK_FIELDS, STORED_FIELDS, TRACEPOINT_MARK};
 use crate::perfdata::sys::{PERF_COUNT_SW_TASK_CLOCK, PERF_TYPE_SOFTWARE};
 
 #[derive(Clone)]
@@ -15,6 +17,8 @@ pub struct Plan {
     pub tracing: Tracing,
     /// Whether the target is a command, whose life before `execve` is prof's own.
     pub starts_on_exec: bool,
+    /// The event of each site that BPF knows.
+    pub site_events: HashMap<u32, usize>,
 }
 
 impl Plan {
@@ -22,7 +26,8 @@ impl Plan {
     pub fn events(&self) -> Vec<Event> {
         let sampled = self.specs.iter().map(|spec| {
             let stack = if spec.call_graph == CallGraph::None { 0 } else { STACK_FIELDS };
-            (spec.name.as_str(), Attr { sample_type: spec.extra_fields() | stack, ..spec.attr })
+            let config1 = if spec.traced.is_some() { TRACEPOINT_MARK } else { spec.attr.config1 };
+            (spec.name.as_str(), Attr { sample_type: spec.extra_fields() | stack, config1, ..spec.attr })
         });
         let traced: &[&str] = match self.tracing {
             Tracing::Nothing => &[],

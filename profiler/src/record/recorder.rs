@@ -19,7 +19,9 @@ use crate::perfdata::extension::Extension;
 use crate::perfdata::order::Batch;
 use crate::perfdata::record::{Origin, Record};
 use crate::perfdata::sample::Sample;
+use crate::perfdata::sys::PERF_SAMPLE_ADDR;
 use crate::perfdata::writer::Writer;
+use crate::tracepoint::IP_FIELD;
 
 pub struct Recorder {
     plan: Plan,
@@ -29,6 +31,11 @@ pub struct Recorder {
     waits: Option<Waits>,
     /// Of the latest record.
     time: u64,
+    /// Whether the command is past `execve`. Until then its hits are prof's own.
+    has_started: bool,
+    /// The time and thread of the hit whose stack the unwinder has.
+    stack_of_hit: (u64, u32),
+    fields: Vec<u8>,
 }
 
 impl Recorder {
@@ -45,7 +52,17 @@ impl Recorder {
             ..Account::default()
         };
         let stream = Stream::new(writer, tables.map(Uploads::new), account);
-        Self { waits: Waits::new(&plan), plan, layout, stream, unwinder: Unwinder::default(), time: 0 }
+        Self {
+            waits: Waits::new(&plan),
+            has_started: !plan.starts_on_exec,
+            plan,
+            layout,
+            stream,
+            unwinder: Unwinder::default(),
+            time: 0,
+            stack_of_hit: (0, 0),
+            fields: Vec::new(),
+        }
     }
 
     pub fn add(&mut self, batch: &Batch, moment: Moment) -> io::Result<()> {
@@ -63,6 +80,8 @@ impl Recorder {
         }
         if moment != Moment::Any {
             self.waits.iter_mut().for_each(|waits| waits.tick(&mut self.stream, self.time));
+        }
+        if moment != Moment::Any || self.stream.is_watched() {
             self.stream.flush()?;
         }
         self.stream.forget_removed_modules(self.time);
@@ -87,6 +106,7 @@ impl Recorder {
             Record::Lost(lost) if source == Source::SideBand => {
                 record = Record::Extension(Extension::LostSideBand(lost))
             }
+            Record::Comm { .. } | Record::Mmap(_) => self.has_started = true,
             Record::Ksymbol { .. } => self.stream.kernel.outdate(),
             _ => {}
         }
@@ -101,6 +121,7 @@ impl Recorder {
         self.time = self.time.max(head.time);
         match (head.kind, &mut self.waits) {
             (kind::STACK_PAGE, _) => return self.unwinder.add_page(cpu, split(bytes).0),
+            (kind::HIT, _) => return self.add_hit(cpu, bytes),
             (kind::RUN | kind::ACQUIRE, Some(waits)) => {
                 return waits.add_mark(&mut self.stream, &split(bytes).0);
             }
@@ -108,9 +129,16 @@ impl Recorder {
         }
         let (record, words) = split::<ring::Sample>(bytes);
         let mut origin = Origin { event: 0, pid: record.pid, tid: head.tid, time: head.time, cpu: Some(cpu) };
+        if record.event == event::HIT {
+            if self.has_started {
+                self.unwinder.take_bpf_record(&mut self.stream, &origin, &record, words);
+                self.stack_of_hit = (head.time, head.tid);
+            }
+            return;
+        }
         if let Some(waits) = self.waits.as_mut().filter(|_| record.event >= event::FIRST) {
             let (detail, words) = split::<Detail>(words);
-            if waits.has_started() {
+            if self.has_started {
                 self.unwinder.take_bpf_record(&mut self.stream, &origin, &record, words);
                 waits.add_event(&mut self.stream, origin, &record, detail, &mut self.unwinder.stack);
             }
@@ -120,7 +148,7 @@ impl Recorder {
         self.unwinder.take_bpf_record(&mut self.stream, &origin, &record, words);
         let spec = &self.plan.specs[origin.event];
         let period = if spec.attr.has(flag::FREQ) { record.period } else { spec.attr.sample_period };
-        let address = (spec.extra_fields() != 0).then_some(record.address);
+        let address = (spec.extra_fields() & PERF_SAMPLE_ADDR != 0).then_some(record.address);
         self.add_sample(
             &origin,
             Sample {
@@ -131,6 +159,39 @@ impl Recorder {
                 ..Sample::default()
             },
         );
+    }
+
+    fn add_hit(&mut self, cpu: u32, bytes: &[u8]) {
+        let (ring::Hit { head, pid, site }, record) = split(bytes);
+        let Some(&event) = self.plan.site_events.get(&site).filter(|_| self.has_started) else { return };
+        let origin = Origin { event, pid, tid: head.tid, time: head.time, cpu: Some(cpu) };
+        let (spec, mut fields) = (&self.plan.specs[event], std::mem::take(&mut self.fields));
+        record.clone_into(&mut fields);
+        fields[..8].copy_from_slice(bytemuck::bytes_of(&[spec.attr.config as u32, head.tid]));
+
+        let stack = &mut self.unwinder.stack;
+        if spec.call_graph == CallGraph::None
+            || std::mem::take(&mut self.stack_of_hit) != (head.time, head.tid)
+        {
+            stack.kernel.clear();
+            stack.user.clear();
+            stack.end = End::RingFull;
+        }
+        let shown_at =
+            spec.traced.as_ref().and_then(|traced| traced.format.field(IP_FIELD)?.number(&fields, false));
+        let ip = shown_at.or(stack.kernel.first().copied()).unwrap_or(0);
+        // The trap may be a little after the address that was asked for.
+        let (in_kernel, has_stack) = (ip.cast_signed() < 0, spec.call_graph != CallGraph::None);
+        let own = if in_kernel { &mut stack.kernel } else { &mut stack.user };
+        own.splice(..own.len().min(1), has_stack.then_some(ip));
+        if !in_kernel && !self.stream.is_mapped(pid, ip) {
+            self.stream.reread(&origin);
+        }
+        self.add_sample(
+            &origin,
+            Sample { in_kernel, ip, period: 1, raw: &fields, is_tracepoint: true, ..Sample::default() },
+        );
+        self.fields = fields;
     }
 
     /// With the unwinder's last stack.

@@ -174,11 +174,21 @@ impl Stream {
         self.writer.add(&self.records).map(|()| self.records.clear())
     }
 
+    /// Whether a reader takes the records as they come.
+    pub fn is_watched(&self) -> bool {
+        self.writer.is_pipe
+    }
+
     /// Puts all records so far in the file.
     pub fn flush(&mut self) -> io::Result<()> {
         self.reread.clear();
         self.kernel.tick();
         self.pack()?;
+        if self.is_watched() {
+            // A second round lets the reader go on to the last record, and shows us if it has left.
+            writer::end_round(&mut self.records);
+            self.writer.add(&self.records).map(|()| self.records.clear())?;
+        }
         self.writer.flush()?;
         self.written.clone_from(&self.account);
         Ok(())

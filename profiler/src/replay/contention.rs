@@ -49,7 +49,12 @@ impl Replay {
         let (events, features) = (&self.metadata.events, &self.metadata.features);
         let has_lockdep = events.iter().any(|event| event.name == "lock:lock_contended");
         let meanings = events.iter().map(|event| {
-            let field = |name| features.tracepoint_field(event.attr.config, name);
+            let field = |name| {
+                features
+                    .format_of(&event.attr)?
+                    .field(name)
+                    .map(|field| field.offset..field.offset + field.size)
+            };
             let address = field("lock_addr").or_else(|| field("lockdep_addr"));
             let meaning = match (event.name.as_str(), &address) {
                 (WAIT_EVENT, _) => Meaning::Waits,

@@ -5,7 +5,7 @@ pub mod workloads;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::capture::{CallGraph, EventRequest, Limits, Target, Tracing, checks};
+use crate::capture::{CallGraph, EventRequest, Target, checks};
 use crate::record::{self, Output};
 use crate::replay::{self, Input, Replay};
 
@@ -65,23 +65,12 @@ pub const CHECKS: [Check; 12] = [
 
 fn whole_stacks() -> Result<()> {
     let program = std::env::current_exe().context("prof cannot find its own file: mount /proc")?;
+    let command = [program.as_os_str(), "test".as_ref(), "-w".as_ref(), "leafloop".as_ref(), "0.1".as_ref()];
     let settings = record::Settings {
-        events: EventRequest {
-            lists: vec!["cpu-clock:u".to_owned()],
-            rate: None,
-            call_graph: CallGraph::DEFAULT,
-        },
-        tracing: Tracing::Nothing,
-        target: Target::default(),
-        command: [program.as_os_str(), "test".as_ref(), "-w".as_ref(), "leafloop".as_ref(), "0.1".as_ref()]
-            .map(Into::into)
-            .into(),
-        limits: Limits::default(),
-        ring_bytes: None,
+        specs: EventRequest::of("cpu-clock:u", CallGraph::DEFAULT).resolve(&())?,
         use_bpf: checks::bpf().is_ok(),
-        zstd_level: None,
-        cache: None,
         stdout_is_ours: true,
+        ..record::Settings::new(Target::default(), command.map(Into::into).into())
     };
     let mut output = Output::in_memory()?;
     record::record(settings, &mut output, |_| {})?;

@@ -3,11 +3,11 @@
 use std::cell::OnceCell;
 use std::ops::Range;
 
-use object::Object;
+use object::{Object, ObjectSymbol};
 
 use super::elf_symbols::Collector;
 use super::table::SymbolTable;
-use crate::binary::go::GoTable;
+use crate::binary::go::{GoFunction, GoTable};
 use crate::binary::{Elf, frame_info, plt};
 use crate::perfdata::extension::NamedRange;
 
@@ -37,6 +37,27 @@ impl Functions {
             stubs: OnceCell::new(),
             unwind_ranges: OnceCell::new(),
         }
+    }
+
+    /// All that have a name, with their aliases, by ELF address.
+    pub fn all(&self) -> impl Iterator<Item = NamedRange<'_>> {
+        let symbols = self
+            .symbols
+            .symbols
+            .iter()
+            .filter(|symbol| symbol.end > symbol.start)
+            .map(|symbol| self.symbols.range(symbol));
+        let in_go =
+            self.go.iter().filter(|_| !self.runtime.has_section(".symtab")).flat_map(|go| go.functions());
+        symbols.chain(in_go.map(|GoFunction { addresses, name, .. }| NamedRange {
+            start: addresses.start,
+            size: addresses.end - addresses.start,
+            name: name.into(),
+        }))
+    }
+
+    pub fn is_go(&self) -> bool {
+        self.go.is_some()
     }
 
     /// The function at a file offset, with its range in file offsets.
@@ -74,8 +95,20 @@ impl Functions {
             (Some(symbol), range) if range.is_none_or(|range| range.start <= symbol.start) => {
                 Some(self.symbols.range(symbol))
             }
-            (_, range) => range.map(|range| NamedRange::unnamed(range.start, range.end - range.start)),
+            (_, range) => range
+                .map(|range| self.named_by_role(NamedRange::unnamed(range.start, range.end - range.start))),
         }
+    }
+
+    /// A stripped program that is started through the C library still begins at that library's `_start`.
+    fn named_by_role(&self, function: NamedRange<'static>) -> NamedRange<'static> {
+        let is_start = self.runtime.object().is_some_and(|object| {
+            object.entry() == function.start
+                && object
+                    .dynamic_symbols()
+                    .any(|symbol| symbol.is_undefined() && symbol.name() == Ok("__libc_start_main"))
+        });
+        if is_start { NamedRange { name: b"_start".into(), ..function } } else { function }
     }
 
     /// The code that calls the dynamic linker belongs to no one stub, and no debug file names it.
@@ -85,7 +118,8 @@ impl Functions {
             let section = self.runtime.section_range(&object.section_by_name(name)?);
             section.contains(&address).then_some((name, section))
         })?;
-        let (before, after) = self.stubs().split_at(self.stubs().partition_point(|stub| stub.start <= address));
+        let (before, after) =
+            self.stubs().split_at(self.stubs().partition_point(|stub| stub.start <= address));
         let start = before.last().map_or(0, |stub| stub.start + stub.size).max(section.start);
         let end = after.first().map_or(u64::MAX, |stub| stub.start).min(section.end);
         Some(NamedRange { start, size: end - start, name: name.as_bytes().into() })

@@ -53,6 +53,7 @@ pub struct RecordedKernel {
     core: OnceLock<Result<Kallsyms, Unnamed>>,
     with_modules: OnceLock<Result<Kallsyms, Unnamed>>,
     variables: OnceLock<Option<Kallsyms>>,
+    functions: OnceLock<Option<Kallsyms>>,
 }
 
 /// A list of symbols, and what to add to an image's offset to get an address in it.
@@ -68,6 +69,7 @@ impl RecordedKernel {
             core: OnceLock::new(),
             with_modules: OnceLock::new(),
             variables: OnceLock::new(),
+            functions: OnceLock::new(),
         }
     }
 
@@ -133,16 +135,25 @@ impl RecordedKernel {
         Ok((kallsyms, loaded.addresses.start))
     }
 
-    /// The name of a static variable, if the recording is of this very boot.
-    pub fn variable(&self, address: u64, images: &Images) -> Option<String> {
-        let is_this_boot = || {
-            self.is_running(images)
-                && images.kernel().and_then(|image| {
-                    shift(image, images, |name| Kallsyms::of_running_core().ok()?.address_of(name))
-                }) == Some(0)
+    fn is_this_boot(&self, images: &Images) -> bool {
+        let is_in_place = |image| {
+            shift(image, images, |name| Kallsyms::of_running_core().ok()?.address_of(name)) == Some(0)
         };
+        self.is_running(images) && images.kernel().is_some_and(is_in_place)
+    }
+
+    /// `name+0x10` for an address in a tracepoint's field, if the recording is of this very boot.
+    pub fn function_name(&self, address: u64, images: &Images) -> Option<String> {
+        let kallsyms =
+            self.functions.get_or_init(|| self.is_this_boot(images).then(Kallsyms::of_running_core)?.ok());
+        let found = self.given.kallsyms.as_ref().or(kallsyms.as_ref())?.find(address)?.range;
+        Some(format!("{}+{:#x}", super::demangle(&found.name), address - found.start))
+    }
+
+    /// The name of a static variable, on the same terms.
+    pub fn variable(&self, address: u64, images: &Images) -> Option<String> {
         self.variables
-            .get_or_init(|| is_this_boot().then(Kallsyms::of_running_variables)?.ok())
+            .get_or_init(|| self.is_this_boot(images).then(Kallsyms::of_running_variables)?.ok())
             .as_ref()?
             .find(address)
             .map(|found| found.range.label(address, super::demangle))
@@ -154,7 +165,7 @@ impl RecordedKernel {
             let id = images
                 .build_id(image)
                 .or_else(|| kernel::module_build_id(name).filter(|_| self.is_running(images)))?;
-            return Some((locator.module(image, name, id, &self.release)?, 0));
+            return Some((locator.module(Some(image.path()), name, id, &self.release)?, 0));
         }
         let id = self.build_id(images);
         let given = self.given.vmlinux.clone().filter(|given| id.is_none_or(|id| given.has_build_id(id)));

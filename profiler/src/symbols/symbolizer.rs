@@ -1,6 +1,7 @@
 //! Symbolizes each distinct site once, an image a thread, and numbers the functions that it finds.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use hashbrown::HashMap;
 use rayon::prelude::*;
@@ -28,7 +29,7 @@ pub struct Detail {
 
 pub struct Symbolizer {
     pub names: Names,
-    pub kernel: RecordedKernel,
+    pub kernel: Arc<RecordedKernel>,
     locator: Locator,
     detail: Detail,
     embedded: HashMap<(Box<[u8]>, FileId), Embedded>,
@@ -48,7 +49,7 @@ impl Symbolizer {
     pub fn new(locator: Locator, kernel: RecordedKernel, detail: Detail) -> Self {
         Self {
             names: Names::default(),
-            kernel,
+            kernel: Arc::new(kernel),
             locator,
             detail,
             embedded: HashMap::new(),

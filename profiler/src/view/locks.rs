@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use serde_json::json;
 
 use super::lock_tables::Key;
-use super::table::{self, Column, duration};
+use super::table::{self, Column, duration, write_histogram};
 use crate::analysis::StackId;
 use crate::analysis::contention::{Callers, Contention, Histogram, Lock, Thread, Waits};
 use crate::text::share;
@@ -25,7 +25,6 @@ const COLUMNS: [Column; 9] = [
 ];
 /// Of each side, with `-v`.
 const STACKS_SHOWN: usize = 3;
-const BAR_WIDTH: u64 = 40;
 
 pub enum Format {
     Table { with_stacks: bool },
@@ -209,15 +208,6 @@ impl Shown {
         by_time(self.sides[side].iter().map(|(stack, &time)| (stack, time)))
     }
 
-    /// How many waits took from each power of two of nanoseconds to the next.
-    fn octaves(&self) -> BTreeMap<u32, u64> {
-        let mut octaves = BTreeMap::new();
-        self.row.histogram.0.values().for_each(|waits| {
-            add_time(octaves.entry(waits.longest.max(1).ilog2()).or_default(), waits.count)
-        });
-        octaves
-    }
-
     fn write_details(&self, out: &mut dyn Write) -> io::Result<()> {
         for (side, verb) in ["waited in", "held by"].into_iter().enumerate() {
             let stacks = self.stacks(side);
@@ -234,20 +224,7 @@ impl Shown {
                 writeln!(out, "\n          and {} more", stacks.len() - STACKS_SHOWN)?;
             }
         }
-        let octaves = self.octaves();
-        let (most, first, last) =
-            (octaves.values().max().copied().unwrap_or(1), octaves.keys().next(), octaves.keys().next_back());
-        writeln!(out)?;
-        for octave in first.zip(last).into_iter().flat_map(|(&first, &last)| first..=last) {
-            let count = octaves.get(&octave).copied().unwrap_or(0);
-            let bar = "#".repeat(count.saturating_mul(BAR_WIDTH).div_ceil(most) as usize);
-            writeln!(
-                out,
-                "{}",
-                format!("          from {:>9} {count:>9} {bar}", duration(1 << octave)).trim_end()
-            )?;
-        }
-        writeln!(out)
+        write_histogram(&self.row.histogram, out)
     }
 
     fn json(&self) -> serde_json::Value {
@@ -271,7 +248,7 @@ impl Shown {
             "count": count, "total_ns": total, "mean_ns": mean, "p99_ns": p99, "longest_ns": longest,
             "waiters": functions(0), "holders": functions(1), "waiter_stacks": stacks(0), "holder_stacks": stacks(1),
             "owners": self.owners.iter().map(|(thread, time)| json!({ "thread": thread, "ns": time })).collect::<Vec<_>>(),
-            "histogram": self.octaves().into_iter().map(|(octave, count)| json!({ "from_ns": 1u64 << octave, "count": count })).collect::<Vec<_>>(),
+            "histogram": self.row.histogram.octaves().into_iter().map(|(octave, count)| json!({ "from_ns": 1u64 << octave, "count": count })).collect::<Vec<_>>(),
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Shows a recording as text or as a picture.
 
 pub mod call_graph;
+mod calls;
 pub mod flamegraph;
 pub mod header;
 pub mod lock_tables;
@@ -9,7 +10,10 @@ pub mod report;
 pub mod sched;
 pub mod script;
 pub mod script_fields;
+pub mod stat;
+mod syscall;
 mod table;
+pub mod trace;
 
 use crate::symbols::{Line, Names};
 use crate::text::base_name;

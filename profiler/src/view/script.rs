@@ -1,6 +1,7 @@
 //! `script`: each sample as text, in perf's layout. Each site is formatted once.
 
 use std::io::{self, Write};
+use std::ops::Range;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 
 use anyhow::Result;
@@ -9,10 +10,11 @@ use super::script_fields::{self, Field, FieldChoice, Fields};
 use super::source_line;
 use crate::analysis::{Hit, Selection, StackList};
 use crate::machine::ImageKind;
-use crate::perfdata::record::Origin;
+use crate::perfdata::record::{Origin, Record};
 use crate::perfdata::sys::PERF_SAMPLE_CALLCHAIN;
 use crate::replay::{Item, Replay};
 use crate::symbols::{Detail, Frame, Naming, SiteId};
+use crate::tracepoint::Format;
 
 /// Samples are symbolized this many at a time: enough to keep all cores busy, with bounded memory.
 const ITEMS_AT_ONCE: usize = 8 << 10;
@@ -32,6 +34,7 @@ pub struct Script {
 struct EventFormat {
     fields: Fields,
     has_stacks: bool,
+    layout: Option<Format>,
     /// With its padding and colon.
     name: String,
 }
@@ -45,7 +48,9 @@ struct SiteTexts {
 
 /// Some items, with the threads' names and the sites that are new with them.
 struct Stretch {
-    items: Vec<Item>,
+    /// Each with its part of `details`: the fields of a tracepoint.
+    items: Vec<(Item, Range<usize>)>,
+    details: Vec<u8>,
     stacks: StackList,
     comms: Vec<String>,
     /// By event.
@@ -74,6 +79,12 @@ impl Script {
             |(fields, event)| EventFormat {
                 fields,
                 has_stacks: self.stacks && fields.has(Field::Ip) && event.attr.samples(PERF_SAMPLE_CALLCHAIN),
+                layout: replay
+                    .metadata
+                    .features
+                    .format_of(&event.attr)
+                    .filter(|_| fields.has(Field::Trace))
+                    .cloned(),
                 name: format!("{:>width$}: ", event.name),
             },
         );
@@ -87,12 +98,26 @@ impl Script {
     }
 
     fn read(&self, replay: &mut Replay, formats: &[EventFormat], ready: SyncSender<Stretch>) {
-        let (mut known_comms, mut known_sites) = (0, 0);
+        let (mut known_comms, mut known_sites, kernel) = (0, 0, replay.symbolizer.kernel.clone());
         loop {
-            let mut items = Vec::new();
-            while items.len() < ITEMS_AT_ONCE && replay.advance(|item| items.push(item)) {}
+            let (mut items, mut details) = (Vec::new(), Vec::new());
+            while items.len() < ITEMS_AT_ONCE
+                && replay.advance_with_records(|item, record, machine| {
+                    let start = details.len();
+                    if let (Some(Item::Sample(hit)), Record::Sample(sample)) = (&item, record)
+                        && let Some(layout) = &formats[hit.origin.event].layout
+                    {
+                        layout.print(
+                            sample.raw,
+                            &|address| kernel.function_name(address, &machine.images),
+                            &mut details,
+                        );
+                    }
+                    items.extend(item.map(|item| (item, start..details.len())));
+                })
+            {}
             let (stacks, is_last) = (replay.take_stacks(), items.len() < ITEMS_AT_ONCE);
-            items.retain(|item| self.shows(item, &stacks, replay));
+            items.retain(|(item, _)| self.shows(item, &stacks, replay));
             let comms: Vec<_> = replay.machine.comm_names().skip(known_comms).map(str::to_owned).collect();
             let sites = known_sites..replay.symbolizer.names.site_count();
             (known_comms, known_sites) = (known_comms + comms.len(), sites.end);
@@ -102,7 +127,9 @@ impl Script {
                 wanted.for_each(|site| self.format_site(replay, format, SiteId(site as u32), &mut texts));
                 texts
             });
-            if ready.send(Stretch { items, stacks, comms, sites: texts.collect() }).is_err() || is_last {
+            if ready.send(Stretch { items, details, stacks, comms, sites: texts.collect() }).is_err()
+                || is_last
+            {
                 return;
             }
         }
@@ -171,7 +198,7 @@ impl Printer<'_> {
                 let (text, mut start) = (&*Box::leak(text.into_boxed_slice()), 0);
                 all.extend(ends.into_iter().map(|end| &text[std::mem::replace(&mut start, end)..end]));
             }
-            for item in &stretch.items {
+            for (item, detail) in &stretch.items {
                 match item {
                     Item::Sample(hit) => {
                         let sites = stretch
@@ -179,7 +206,13 @@ impl Printer<'_> {
                             .get(hit.stack)
                             .iter()
                             .map(|site| site_texts[hit.origin.event][site.0 as usize]);
-                        self.write_sample(hit, &comms[hit.comm.0 as usize], sites, &mut text);
+                        self.write_sample(
+                            hit,
+                            &comms[hit.comm.0 as usize],
+                            &stretch.details[detail.clone()],
+                            sites,
+                            &mut text,
+                        );
                     }
                     Item::Lost { origin, comm, count } => {
                         self.write_start(origin, &comms[comm.0 as usize], &mut text);
@@ -199,6 +232,7 @@ impl Printer<'_> {
         &self,
         hit: &Hit,
         comm: &str,
+        detail: &[u8],
         mut sites: impl Iterator<Item = &'t [u8]>,
         out: &mut Vec<u8>,
     ) {
@@ -214,6 +248,7 @@ impl Printer<'_> {
         if fields.has(Field::Event) {
             out.extend_from_slice(format.name.as_bytes());
         }
+        out.extend_from_slice(detail);
         if fields.has(Field::Address) {
             put_hex(out, hit.address);
         }

@@ -15,6 +15,7 @@ pub enum Field {
     Time,
     Period,
     Event,
+    Trace,
     Address,
     Ip,
     Symbol,
@@ -24,7 +25,7 @@ pub enum Field {
 }
 
 /// Each with the `PERF_SAMPLE_*` field that it needs, and whether it is shown by default.
-const FIELDS: [(&str, Field, u64, bool); 13] = [
+const FIELDS: [(&str, Field, u64, bool); 14] = [
     ("comm", Field::Comm, 0, true),
     ("pid", Field::Pid, PERF_SAMPLE_TID, false),
     ("tid", Field::Tid, PERF_SAMPLE_TID, true),
@@ -32,6 +33,7 @@ const FIELDS: [(&str, Field, u64, bool); 13] = [
     ("time", Field::Time, PERF_SAMPLE_TIME, true),
     ("period", Field::Period, 0, true),
     ("event", Field::Event, 0, true),
+    ("trace", Field::Trace, 0, true),
     ("addr", Field::Address, PERF_SAMPLE_ADDR, false),
     ("ip", Field::Ip, PERF_SAMPLE_IP, true),
     ("sym", Field::Symbol, 0, true),
@@ -120,12 +122,18 @@ pub fn choose(choices: &[FieldChoice], events: &[Event]) -> Result<Vec<Fields>> 
         let mut fields = FIELDS
             .iter()
             .fold(Fields::default(), |fields, &(_, field, _, is_default)| fields.with(field, is_default));
+        let is_tracepoint = event.attr.kind == PERF_TYPE_TRACEPOINT;
+        if is_tracepoint {
+            fields =
+                fields.with(Field::Period, false).with(Field::Ip, event.attr.samples(PERF_SAMPLE_CALLCHAIN));
+        }
         for choice in
             choices.iter().filter(|choice| choice.kinds.is_none_or(|kinds| kinds.contains(&event.attr.kind)))
         {
             let start = if choice.replaces { Fields::default() } else { fields };
             fields = choice.changes.iter().fold(start, |fields, &(field, on)| fields.with(field, on));
         }
+        fields = fields.with(Field::Trace, fields.has(Field::Trace) && is_tracepoint);
         FIELDS.iter().fold(fields, |fields, &(_, field, needs, _)| {
             fields.with(field, fields.has(field) && is_there(&event.attr, needs))
         })

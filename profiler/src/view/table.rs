@@ -4,6 +4,8 @@ use std::io::{self, Write};
 
 use unicode_width::UnicodeWidthStr;
 
+use crate::analysis::durations::Histogram;
+
 pub struct Column {
     pub title: &'static str,
     /// At least this, and as wide as its widest cell.
@@ -66,6 +68,24 @@ pub fn duration(nanoseconds: u64) -> String {
     unit.map_or(format!("{nanoseconds} ns"), |(size, name)| {
         format!("{:.2} {name}", nanoseconds as f64 / size)
     })
+}
+
+pub fn write_histogram(histogram: &Histogram, out: &mut dyn Write) -> io::Result<()> {
+    const BAR_WIDTH: u64 = 40;
+    let octaves = histogram.octaves();
+    let (most, first, last) =
+        (octaves.values().max().copied().unwrap_or(1), octaves.keys().next(), octaves.keys().next_back());
+    writeln!(out)?;
+    for octave in first.zip(last).into_iter().flat_map(|(&first, &last)| first..=last) {
+        let count = octaves.get(&octave).copied().unwrap_or(0);
+        let bar = "#".repeat(count.saturating_mul(BAR_WIDTH).div_ceil(most) as usize);
+        writeln!(
+            out,
+            "{}",
+            format!("          from {:>9} {count:>9} {bar}", duration(1 << octave)).trim_end()
+        )?;
+    }
+    writeln!(out)
 }
 
 #[test]

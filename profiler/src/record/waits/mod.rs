@@ -56,7 +56,6 @@ pub struct Waits {
     threads: HashMap<u32, Thread>,
     stacks: KnownStacks,
     sums: Sums,
-    has_started: bool,
 }
 
 impl Actor {
@@ -81,22 +80,14 @@ impl Waits {
             threads: HashMap::new(),
             stacks: KnownStacks::default(),
             sums: Sums::default(),
-            has_started: !plan.starts_on_exec,
         })
-    }
-
-    pub fn has_started(&self) -> bool {
-        self.has_started
     }
 
     /// Sees each record that is not a sample, before the stream does.
     pub fn before_record(&mut self, stream: &mut Stream, origin: &Origin, time: u64, record: &Record) {
         match (record, &mut self.consumer) {
             // What has been summed must be read with the names and mappings that it had.
-            (Record::Comm { .. } | Record::Mmap(_), _) => {
-                self.has_started = true;
-                self.sums.flush(stream, time);
-            }
+            (Record::Comm { .. } | Record::Mmap(_), _) => self.sums.flush(stream, time),
             (Record::Fork { task, .. }, Consumer::Scheduling(scheduling)) => scheduling.forked(task, time),
             (Record::Exit(task), consumer) => {
                 self.threads.remove(&task.tid);

@@ -1,0 +1,8 @@
+//! The records of tracepoints and probes: their layout, as tracefs describes it, and their text.
+
+mod expression;
+mod format;
+mod print;
+pub mod syscalls;
+
+pub use self::format::{FAULTS_FIELD, Field, Format, IP_FIELD, Layout, Value};
