@@ -17,7 +17,6 @@ pub struct Hit {
     pub comm: CommId,
     pub stack: StackId,
     pub ip: u64,
-    pub address: u64,
     pub period: u64,
 }
 

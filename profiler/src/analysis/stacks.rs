@@ -156,6 +156,29 @@ impl Stacks {
         self.number(start, end)
     }
 
+    /// For addresses that are no chain of calls, in the process or in the kernel.
+    pub fn intern_places(
+        &mut self,
+        machine: &mut Machine,
+        origin: &Origin,
+        addresses: impl Iterator<Item = u64>,
+    ) -> StackId {
+        let start = self.list.frames.len();
+        for address in addresses {
+            let in_process = machine.space(origin.pid).and_then(|space| space.find(address).copied());
+            let in_kernel = in_process.is_none().then(|| machine.kernel_mapping(address)).flatten();
+            let site = self.sites.intern(
+                in_process.or(in_kernel),
+                address,
+                in_kernel.is_some() || address.cast_signed() < 0,
+                true,
+                false,
+            );
+            self.list.frames.push(site);
+        }
+        self.number(start, End::Unchecked)
+    }
+
     /// Numbers the stack whose frames are the last ones from `start` on.
     #[inline]
     fn number(&mut self, start: usize, end: End) -> StackId {

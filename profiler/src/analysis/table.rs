@@ -26,6 +26,18 @@ pub struct TableOptions<'a> {
 }
 
 impl Column {
+    pub fn title(self) -> &'static str {
+        match self {
+            Self::Comm => "Command",
+            Self::Pid => "    Pid:Command",
+            Self::Tid => "    Tid:Command",
+            Self::Cpu => "CPU",
+            Self::File => "Shared Object",
+            Self::Function => "Symbol",
+            Self::Line => "Source:Line",
+        }
+    }
+
     pub fn grouping(columns: &[Self]) -> Grouping {
         let has = |column| columns.contains(&column);
         Grouping { comm: has(Self::Comm), pid: has(Self::Pid), tid: has(Self::Tid), cpu: has(Self::Cpu) }

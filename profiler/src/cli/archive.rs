@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::Global;
-use super::reading::{DEFAULT_INPUT, open_input, replay_plainly};
+use super::reading::{DEFAULT_FILE, open_input, replay_plainly};
 use crate::binary::archive;
 use crate::private_cache::write_atomically;
 use crate::text::{count, printable_path};
@@ -15,7 +15,7 @@ use crate::text::{count, printable_path};
 #[command(after_help = "Example:\n  prof archive perf.data")]
 pub struct Archive {
     /// The recording; the archive gets its name and .tar.bz2
-    #[arg(value_name = "FILE", default_value = DEFAULT_INPUT)]
+    #[arg(value_name = "FILE", default_value = DEFAULT_FILE)]
     input: PathBuf,
 }
 

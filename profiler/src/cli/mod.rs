@@ -5,11 +5,15 @@ mod bench;
 mod buildid_cache;
 mod buildid_list;
 mod choice;
+mod data;
+mod evlist;
 mod flamegraph;
+mod inject;
 mod kallsyms;
 mod list;
 mod lock;
 mod messages;
+mod perf_table;
 mod probe;
 mod reading;
 mod record;
@@ -19,6 +23,7 @@ mod script;
 mod stat;
 mod test;
 mod trace;
+mod version;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -103,6 +108,14 @@ enum Command {
     BuildidList(buildid_list::BuildIdList),
     /// Add to, remove from or list the build-id cache
     BuildidCache(buildid_cache::BuildIdCache),
+    /// Copy a recording: add build-ids, drop unused mappings, or unwind its copies of stacks
+    Inject(inject::Inject),
+    /// List a recording's events
+    Evlist(evlist::EvList),
+    /// Convert a recording to JSON or SQLite
+    Data(Box<data::Data>),
+    /// Show the version
+    Version(version::Version),
     /// Pack the files that a recording sampled, for another machine
     Archive(archive::Archive),
 }
@@ -126,6 +139,13 @@ pub fn main() -> ExitCode {
         Command::Kallsyms(command) => command.run(),
         Command::BuildidList(command) => command.run(&global),
         Command::BuildidCache(command) => command.run(&global),
+        Command::Inject(command) => command.run(&global),
+        Command::Evlist(command) => command.run(&global),
+        Command::Data(command) => command.run(&global),
+        Command::Version(command) => {
+            let is_perf = std::env::args_os().next().is_some_and(|name| Path::new(&name).ends_with("perf"));
+            command.run(&global, if is_perf { "perf" } else { "prof" })
+        }
         Command::Archive(command) => command.run(&global),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -141,7 +161,8 @@ pub fn main() -> ExitCode {
 }
 
 fn command() -> clap::Command {
-    Cli::command()
+    perf_table::add_accepted_flags(Cli::command())
+        .mut_subcommand("data", data::adjust)
         .mut_subcommand("report", report::adjust)
         .mut_subcommand("script", script::adjust)
         .mut_subcommand("lock", lock::adjust)
@@ -151,7 +172,15 @@ fn command() -> clap::Command {
 }
 
 fn parse(mut words: Vec<OsString>) -> Cli {
-    let matches = command().try_get_matches_from(&words).unwrap_or_else(|_| {
+    let root = command();
+    if let Some(refusal) = perf_table::refusal(&root, &words) {
+        eprintln!("prof: {refusal}");
+        std::process::exit(2);
+    }
+    if words.len() == 2 && (words[1] == "--version" || words[1] == "-v") {
+        words[1] = "version".into();
+    }
+    let matches = root.try_get_matches_from(&words).unwrap_or_else(|_| {
         // perf takes `-z3`, but not `-z 3`. clap can only ask for `-z=3`.
         let level = |word: &OsString| word.to_str()?.strip_prefix("-z")?.parse::<u8>().ok();
         if let Some((level, word)) = words.iter_mut().find_map(|word| Some((level(word)?, word))) {

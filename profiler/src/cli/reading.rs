@@ -2,10 +2,15 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::io::IsTerminal;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Command, value_parser};
+
+use rustix::event::{PollFd, PollFlags};
+use rustix::fs::FileType;
 
 use super::Global;
 use super::choice::Targeting;
@@ -18,12 +23,26 @@ use crate::replay::{Filter, Input, Options, Replay, TimeRanges};
 use crate::symbols::{Detail, KernelFiles};
 use crate::text::{printable_path, split_outside_brackets};
 
-pub const DEFAULT_INPUT: &str = "perf.data";
+pub const DEFAULT_FILE: &str = "perf.data";
+
+/// As in perf, a pipe on standard input. One that has been closed with nothing in it is no recording.
+pub fn default_input() -> &'static Path {
+    let stdin = std::io::stdin();
+    let has_data = || {
+        let mut pipe = [PollFd::new(&stdin, PollFlags::IN)];
+        rustix::event::poll(&mut pipe, None).is_ok() && pipe[0].revents().contains(PollFlags::IN)
+    };
+    Path::new(if is_pipe(&stdin) && has_data() { "-" } else { DEFAULT_FILE })
+}
+
+pub fn is_pipe(file: &impl AsFd) -> bool {
+    rustix::fs::fstat(file).is_ok_and(|about| FileType::from_raw_mode(about.st_mode) == FileType::Fifo)
+}
 
 #[derive(Args)]
 pub struct Reading {
-    /// The recording to read [default: perf.data]
-    #[arg(short, long, value_name = "FILE", conflicts_with = "command")]
+    /// The recording to read, or - [default: a pipe on standard input, or else perf.data]
+    #[arg(short, long, value_name = "FILE")]
     pub input: Option<PathBuf>,
     /// When recording, also keep the recording in this file
     #[arg(long, value_name = "FILE", conflicts_with = "input")]
@@ -42,7 +61,7 @@ pub struct Reading {
     no_inline: bool,
     /// Read the file whoever owns it, as prof always does
     #[arg(short, long)]
-    force: bool,
+    pub force: bool,
     /// Show names as the source has them, as is the default
     #[arg(long, overrides_with = "no_demangle")]
     demangle: bool,
@@ -62,7 +81,7 @@ pub struct Reading {
     pub sampling: Sampling,
     /// Record this command now, instead of reading a file
     #[arg(last = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
+    pub command: Vec<OsString>,
     /// What to trace, if it records.
     #[arg(skip)]
     pub tracing: Option<Tracing>,
@@ -102,10 +121,20 @@ pub fn without_letters(command: Command, flags: &[&str]) -> Command {
 }
 
 pub fn open_input(path: &Path) -> Result<Input> {
+    if path == Path::new("-") {
+        ensure!(
+            !std::io::stdin().is_terminal(),
+            "standard input is a terminal: send a recording into it, or name a file with -i"
+        );
+        return Ok(Input {
+            file: std::io::stdin().as_fd().try_clone_to_owned()?.into(),
+            name: "standard input".to_owned(),
+        });
+    }
     let name = printable_path(path).into_owned();
-    match File::open(if name == "-" { "/dev/stdin".as_ref() } else { path }) {
+    match File::open(path) {
         Ok(file) => Ok(Input { file, name }),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound && path == Path::new(DEFAULT_INPUT) => {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound && path == Path::new(DEFAULT_FILE) => {
             bail!("there is no {name} here: make one with `prof record`, or name a file with -i")
         }
         Err(error) => Err(error).context(format!("cannot open {name}")),
@@ -125,7 +154,7 @@ pub struct Opened {
 
 impl Reading {
     pub fn input(&self) -> &Path {
-        self.input.as_deref().unwrap_or(DEFAULT_INPUT.as_ref())
+        self.input.as_deref().unwrap_or_else(|| default_input())
     }
 
     /// Refuses to write over the recording that is to be read.
@@ -161,7 +190,11 @@ impl Reading {
         if let Some(folder) = &self.symfs {
             ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
         }
-        let path = self.input().to_owned();
+        ensure!(
+            self.input.is_none() || self.command.is_empty(),
+            "-i reads a recording, and a command makes one: give one of them"
+        );
+        let path = if records { PathBuf::new() } else { self.input().to_owned() };
         let mut options = Options {
             filter: Filter { times: self.time, ..Filter::default() },
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
@@ -197,6 +230,7 @@ impl Reading {
 
 fn record_now(settings: Settings, save: Option<&Path>) -> Result<(Input, u8)> {
     let mut output = save.map_or_else(Output::in_memory, Output::create)?;
+    ensure!(!output.is_pipe(), "--save needs a file, which is read back");
     // Reading it back tells what was cut or lost.
     let status = record::record(settings, &mut output, |account| {
         [account.summary(None), account.notes()].concat().iter().for_each(|line| log::warn!("{line}"))

@@ -1,15 +1,17 @@
 //! `prof report`
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::reading::{Choosing, Opened, Reading, without_letters};
 use super::{Global, print};
 use crate::analysis::{Column, Order};
+use crate::perfdata::sys::{PERF_SAMPLE_BRANCH_CALL_STACK, PERF_SAMPLE_BRANCH_STACK};
 use crate::symbols::Detail;
 use crate::view::call_graph::Style;
-use crate::view::{header, report};
+use crate::view::report::Number;
+use crate::view::{branches, header, report, tasks};
 
 const COLUMNS: [(&str, Column); 7] = [
     ("comm", Column::Comm),
@@ -21,6 +23,19 @@ const COLUMNS: [(&str, Column); 7] = [
     ("cpu", Column::Cpu),
 ];
 
+const NUMBERS: [(&str, Number); 4] = [
+    ("overhead", Number::Own),
+    ("overhead_children", Number::Children),
+    ("sample", Number::Samples),
+    ("period", Number::Period),
+];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Key {
+    Number(Number),
+    Text(branches::Key),
+}
+
 #[derive(Args)]
 #[command(
     after_help = "Examples:\n  prof report --no-children --sort dso,symbol\n  prof report -g none -- ./app"
@@ -29,9 +44,36 @@ pub struct Report {
     /// Print text, as prof always does
     #[arg(long)]
     stdio: bool,
-    /// The columns: comm, pid, tid, dso, symbol, srcline, cpu
-    #[arg(short, long, value_name = "KEYS", value_delimiter = ',', value_parser = parse_column, default_value = "comm,dso,symbol")]
-    sort: Vec<Column>,
+    /// The columns: comm, pid, tid, dso, symbol, srcline, cpu [default: comm,dso,symbol]; for branches also dso_from, dso_to, symbol_from, symbol_to, mispredict, cycles
+    #[arg(short, long, value_name = "KEYS", value_delimiter = ',', value_parser = parse_key)]
+    sort: Vec<Key>,
+    /// The columns, with those of numbers: overhead, overhead_children, sample, period
+    #[arg(short = 'F', long, value_name = "KEYS", value_delimiter = ',', value_parser = parse_key)]
+    fields: Vec<Key>,
+    /// Count the branches that samples hold, as is the default where they hold any
+    #[arg(short, long, overrides_with = "no_branch_stack")]
+    branch_stack: bool,
+    /// Count the samples themselves
+    #[arg(long)]
+    no_branch_stack: bool,
+    /// Add a column with the sum of the periods
+    #[arg(long)]
+    show_total_period: bool,
+    /// Leave out code that has no name
+    #[arg(short = 'U', long)]
+    hide_unresolved: bool,
+    /// Print the whole path of source files
+    #[arg(long)]
+    full_source_path: bool,
+    /// Show the tree of threads instead
+    #[arg(long, conflicts_with_all = ["stats", "time"])]
+    tasks: bool,
+    /// Show it with the code that each had mapped
+    #[arg(long, conflicts_with_all = ["stats", "time"])]
+    mmaps: bool,
+    /// Print each record's bytes and what they say, and then count them
+    #[arg(short = 'D', long, conflicts_with = "time")]
+    dump_raw_trace: bool,
     /// Add the samples of a function's callees to its own, as is the default
     #[arg(long, overrides_with = "no_children")]
     children: bool,
@@ -78,41 +120,95 @@ impl Report {
     pub fn run(self, global: &Global) -> Result<u8> {
         let mut call_graph = self.style.unwrap_or_default();
         call_graph.order = call_graph.order.or(self.inverted.then_some(Order::Caller));
+        let (mut keys, mut numbers) = (Vec::new(), Vec::new());
+        for &key in self.fields.iter().chain(&self.sort) {
+            match key {
+                Key::Text(key) if !keys.contains(&key) => keys.push(key),
+                Key::Number(number) if !numbers.contains(&number) => numbers.push(number),
+                _ => {}
+            }
+        }
+        let columns: Vec<_> = keys
+            .iter()
+            .filter_map(|key| if let branches::Key::Plain(column) = *key { Some(column) } else { None })
+            .collect();
+        let needs_branches = self.branch_stack || columns.len() < keys.len();
         let report = report::Report {
-            columns: self.sort,
+            columns: if keys.is_empty() {
+                vec![Column::Comm, Column::File, Column::Function]
+            } else {
+                columns
+            },
+            periods: self.show_total_period || numbers.contains(&Number::Period),
+            hides_unnamed: self.hide_unresolved,
+            full_paths: self.full_source_path,
             selection: self.choosing.selection(),
             children: (self.children || self.no_children).then_some(self.children),
             call_graph,
             inlined: self.reading.shows_inlined(),
-            sample_counts: self.show_nr_samples,
+            sample_counts: self.show_nr_samples || numbers.contains(&Number::Samples),
+            numbers: (!self.fields.is_empty()).then_some(numbers),
             percent_limit: self.percent_limit,
             separator: self.field_separator,
             quiet: global.quiet,
         };
-        let (detail, needs_stacks) =
-            if self.stats { (Detail::default(), false) } else { (report.detail(), report.needs_stacks()) };
+        let (detail, needs_stacks) = if self.stats || self.tasks || self.mmaps || self.dump_raw_trace {
+            (Detail::default(), false)
+        } else {
+            (report.detail(), report.needs_stacks())
+        };
         let records = self.reading.records(false);
         let Opened { mut replay, status } = self.reading.open(global, records, detail, needs_stacks)?;
+        let has_branches = replay.metadata.events.iter().any(|event| {
+            event.attr.samples(PERF_SAMPLE_BRANCH_STACK)
+                && event.attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) == 0
+        });
+        ensure!(
+            has_branches || !needs_branches,
+            "the recording has no branches: `perf record -b` takes them, on a CPU that has LBR"
+        );
+        let shows_branches = needs_branches || (has_branches && !self.no_branch_stack);
         print(|out| {
             if self.header || self.header_only {
                 header::write_header(&replay.metadata, out)?;
             }
-            if self.stats {
-                header::write_stats(replay, out)?;
-            } else if !self.header_only {
-                report.write(&mut replay, out)?;
-                out.flush()?;
-                replay.finish();
+            match () {
+                () if self.header_only => return Ok(status),
+                () if self.dump_raw_trace || self.stats => {
+                    return Ok(header::write_stats(replay, self.dump_raw_trace, out).map(|()| status)?);
+                }
+                () if self.tasks || self.mmaps => tasks::write(&mut replay, self.mmaps, out)?,
+                () if shows_branches => branches::write(
+                    &report,
+                    if keys.is_empty() { &branches::DEFAULT_KEYS } else { &keys },
+                    &mut replay,
+                    out,
+                )?,
+                () => report.write(&mut replay, out)?,
             }
+            out.flush()?;
+            replay.finish();
             Ok(status)
         })
     }
 }
 
-fn parse_column(text: &str) -> Result<Column> {
-    let mut matches = COLUMNS.iter().filter(|(name, _)| name.starts_with(text.trim()));
-    let only = matches.next().filter(|_| matches.next().is_none());
-    Ok(only.with_context(|| format!("prof sorts by {}", COLUMNS.map(|(name, _)| name).join(", ")))?.1)
+/// As in perf, the first key that starts so.
+fn parse_key(text: &str) -> Result<Key> {
+    let columns =
+        COLUMNS.map(|(name, column)| (name, branches::Key::Plain(column))).into_iter().chain(branches::KEYS);
+    let all = || {
+        columns
+            .clone()
+            .map(|(name, key)| (name, Key::Text(key)))
+            .chain(NUMBERS.map(|(name, number)| (name, Key::Number(number))))
+    };
+    let found = all().find(|(name, _)| !text.trim().is_empty() && name.starts_with(text.trim()));
+    Ok(found
+        .with_context(|| {
+            format!("prof sorts by {}", all().map(|(name, _)| name).collect::<Vec<_>>().join(", "))
+        })?
+        .1)
 }
 
 fn parse_percent(text: &str) -> Result<f64> {

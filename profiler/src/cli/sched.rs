@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 
 use super::choice::Cpus;
-use super::reading::{DEFAULT_INPUT, open_input};
+use super::reading::{default_input, open_input};
 use super::record::{Record, without_sampling};
 use super::{Global, print};
 use crate::capture::{Tracing, parse_cpu_list};
@@ -56,9 +56,9 @@ enum Command {
 
 #[derive(Args)]
 struct Source {
-    /// The recording to read
-    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_INPUT)]
-    input: PathBuf,
+    /// The recording to read, or - [default: a pipe on standard input, or else perf.data]
+    #[arg(short, long, value_name = "FILE")]
+    input: Option<PathBuf>,
     /// Only these CPUs
     #[arg(short = 'C', long, alias = "CPU", value_name = "CPUS", value_parser = parse_cpu_list)]
     cpu: Option<Cpus>,
@@ -80,7 +80,10 @@ impl Source {
         write: impl FnOnce(&mut Replay, &mut dyn std::io::Write) -> Result<()>,
     ) -> Result<u8> {
         let filter = Filter { cpus: self.cpu.unwrap_or_default(), times: self.time, ..filter };
-        let mut replay = Replay::start(open_input(&self.input)?, Options { filter, ..Options::default() })?;
+        let mut replay = Replay::start(
+            open_input(self.input.as_deref().unwrap_or_else(|| default_input()))?,
+            Options { filter, ..Options::default() },
+        )?;
         print(|out| write(&mut replay, out))?;
         replay.finish();
         Ok(0)

@@ -69,7 +69,7 @@ impl Image {
     }
 
     /// The path under which the build-id table and cache know it.
-    fn build_id_path(&self) -> &[u8] {
+    pub fn build_id_path(&self) -> &[u8] {
         match self.kind {
             ImageKind::Kernel { .. } | ImageKind::EntryTrampoline => KERNEL_NAME.as_bytes(),
             _ => &self.path,
@@ -96,6 +96,10 @@ impl std::ops::Index<ImageId> for Images {
 impl Images {
     pub fn iter(&self) -> impl Iterator<Item = (ImageId, &Image)> {
         (0..).map(ImageId).zip(&self.list)
+    }
+
+    pub fn count(&self) -> usize {
+        self.list.len()
     }
 
     pub fn add_build_id(&mut self, entry: &BuildIdEntry) {

@@ -32,7 +32,9 @@ pub mod flag {
     pub const COMM_EXEC: u64 = 1 << 24;
     pub const USE_CLOCKID: u64 = 1 << 25;
     pub const KSYMBOL: u64 = 1 << 29;
+    pub const CONTEXT_SWITCH: u64 = 1 << 26;
     pub const BUILD_ID: u64 = 1 << 34;
+    pub const DEFER_CALLCHAIN: u64 = 1 << 38;
 }
 
 /// The 128-byte layout of Linux 5.13.
@@ -88,7 +90,7 @@ impl Attr {
     fn swap_bytes(&mut self) {
         macro_rules! swap { ($($field:ident)*) => { $(self.$field = self.$field.swap_bytes();)* } }
         swap!(kind config sample_period sample_type read_format wakeup_watermark bp_type config1 config2);
-        swap!(branch_sample_type sample_regs_user sample_stack_user clockid sample_regs_intr sample_max_stack);
+        swap!(branch_sample_type sample_regs_user sample_stack_user clockid sample_regs_intr sample_max_stack aux_watermark);
         // Bit fields fill each byte from its other end.
         self.flags = u64::from_ne_bytes(self.flags.to_ne_bytes().map(u8::reverse_bits));
     }

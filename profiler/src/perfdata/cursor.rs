@@ -63,7 +63,7 @@ impl<'a> Cursor<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Words<'a> {
     words: &'a [[u8; 8]],
-    swapped: bool,
+    pub(super) swapped: bool,
 }
 
 impl<'a> Words<'a> {

@@ -72,6 +72,32 @@ impl Events {
         Some((origin, Record::parse(header, body)?))
     }
 
+    /// Appends what `sample_id_all` adds to a record.
+    pub fn put_trailer(&self, origin: &Origin, out: &mut Vec<u8>) {
+        let Event { attr, ids, .. } = &self.list[origin.event];
+        let (id, pair) = (ids.first().copied().unwrap_or(0), |first: u32, second: u32| {
+            bytemuck::cast::<_, u64>([first, second])
+        });
+        let fields = [
+            (PERF_SAMPLE_TID, pair(origin.pid, origin.tid)),
+            (PERF_SAMPLE_TIME, origin.time),
+            (PERF_SAMPLE_ID, id),
+            (PERF_SAMPLE_STREAM_ID, id),
+            (PERF_SAMPLE_CPU, pair(origin.cpu.unwrap_or(0), 0)),
+            (PERF_SAMPLE_IDENTIFIER, id),
+        ];
+        out.extend(
+            fields
+                .iter()
+                .filter(|(field, _)| attr.has(flag::SAMPLE_ID_ALL) && attr.samples(*field))
+                .flat_map(|(_, word)| word.to_ne_bytes()),
+        );
+    }
+
+    pub fn with_id(&self, id: u64) -> Option<usize> {
+        self.by_id.get(&id).copied()
+    }
+
     /// The time by which a record is ordered: zero if it has none, or the stream cannot be ordered.
     #[inline]
     pub fn time_of(&self, bytes: &[u8]) -> Option<u64> {

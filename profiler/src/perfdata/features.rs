@@ -1,8 +1,11 @@
 //! The feature sections of a file: where, when and how it was recorded.
 
+use std::collections::BTreeMap;
+
 use super::attr::Attr;
 use super::cursor::{Cursor, Put};
 use super::events::Event;
+use super::header::Stored;
 use super::record::{BuildIdEntry, HEADER_BYTES, Header};
 use super::sys::PERF_TYPE_TRACEPOINT;
 use super::tracing_data;
@@ -19,8 +22,12 @@ const NR_CPUS: u64 = 7;
 const CPU_DESC: u64 = 8;
 const TOTAL_MEM: u64 = 10;
 const CMDLINE: u64 = 11;
-const EVENT_DESC: u64 = 12;
+const CPU_ID: u64 = 9;
+pub const EVENT_DESC: u64 = 12;
+const GROUP_DESC: u64 = 17;
+pub const AUXTRACE: u64 = 18;
 pub const SAMPLE_TIME: u64 = 21;
+pub const DIR_FORMAT: u64 = 24;
 pub const COMPRESSED: u64 = 27;
 
 const ZSTD: u32 = 1;
@@ -41,6 +48,9 @@ pub struct Features {
     pub command_line: Vec<String>,
     /// The name of each event, in order.
     pub event_names: Vec<String>,
+    /// The events of each group.
+    pub groups: Vec<std::ops::Range<usize>>,
+    pub cpu_id: Option<String>,
     pub build_ids: Vec<BuildIdEntry>,
     /// Of the first and the last sample.
     pub sample_times: Option<[u64; 2]>,
@@ -56,7 +66,8 @@ impl Features {
         match feature {
             TRACING_DATA => self.formats = tracing_data::parse(body.rest)?,
             BUILD_ID => {
-                while !body.rest.is_empty() {
+                // In a pipe, a section is padded.
+                while body.rest.len() >= HEADER_BYTES {
                     let header = Header::parse(body.rest, body.swapped)?;
                     let rest = body.bytes(header.size)?.get(HEADER_BYTES..)?;
                     self.build_ids.extend(BuildIdEntry::parse(header, Cursor { rest, ..body })?);
@@ -81,6 +92,16 @@ impl Features {
                 };
                 self.event_names = (0..count).map(|_| name()).collect::<Option<_>>()?;
             }
+            CPU_ID => self.cpu_id = Some(string(&mut body)?),
+            GROUP_DESC => {
+                let count = body.u32()?;
+                let mut group = || {
+                    string(&mut body)
+                        .and_then(|_| body.u32())
+                        .and_then(|first| Some(first as usize..first as usize + body.u32()? as usize))
+                };
+                self.groups = (0..count).map(|_| group()).collect::<Option<_>>()?;
+            }
             SAMPLE_TIME => {
                 self.sample_times = Some([body.u64()?, body.u64()?]).filter(|&times| times != [0, 0])
             }
@@ -97,14 +118,25 @@ impl Features {
         self.formats.iter().find(|format| attr.kind == PERF_TYPE_TRACEPOINT && format.id == attr.config)
     }
 
-    /// The sections that have a value, in order of their numbers.
-    pub fn sections(&self, events: &[Event], compression_ratio: u32) -> Vec<(u64, Vec<u8>)> {
-        let mut sections = Vec::new();
+    /// How a recording of these events is to describe itself.
+    pub fn stored(&self, events: &[Event]) -> Stored {
+        let mut sections = self.sections();
+        sections.insert(EVENT_DESC, describe_events(events));
+        Stored {
+            attrs: events.iter().map(|event| (event.attr.stored_bytes(), event.ids.clone())).collect(),
+            sections,
+            prologue: Vec::new(),
+        }
+    }
+
+    /// The sections that have a value.
+    pub(super) fn sections(&self) -> BTreeMap<u64, Vec<u8>> {
+        let mut sections = BTreeMap::new();
         let mut add = |feature, fill: &dyn Fn(&mut Vec<u8>)| {
             let mut bytes = Vec::new();
             fill(&mut bytes);
             if !bytes.is_empty() {
-                sections.push((feature, bytes));
+                sections.insert(feature, bytes);
             }
         };
         add(TRACING_DATA, &|out| {
@@ -126,24 +158,30 @@ impl Features {
         add(NR_CPUS, &|out| _ = self.cpus.map(|cpus| out.put(cpus)));
         add(TOTAL_MEM, &|out| _ = self.memory_kib.map(|kib| out.put(kib)));
         add(CMDLINE, &|out| {
-            out.put(self.command_line.len() as u32);
+            out.extend(
+                (!self.command_line.is_empty())
+                    .then_some((self.command_line.len() as u32).to_ne_bytes())
+                    .into_iter()
+                    .flatten(),
+            );
             self.command_line.iter().for_each(|word| _ = out.put_counted_string(word.as_bytes()));
         });
-        add(EVENT_DESC, &|out| {
-            out.put([events.len() as u32, Attr::STORED_BYTES as u32]);
-            for event in events {
-                out.extend(event.attr.stored_bytes());
-                out.put(event.ids.len() as u32).put_counted_string(event.name.as_bytes());
-                out.extend_from_slice(bytemuck::cast_slice(&event.ids));
-            }
-        });
         add(SAMPLE_TIME, &|out| _ = self.sample_times.map(|times| out.put(times)));
-        add(COMPRESSED, &|out| {
-            _ = self
-                .zstd_level
-                .map(|level| out.put([0, ZSTD, level.cast_unsigned(), compression_ratio, UNPACKED_LIMIT]));
-        });
-        sections.sort();
         sections
     }
+}
+
+pub fn describe_events(events: &[Event]) -> Vec<u8> {
+    let mut out = Vec::new();
+    out.put([events.len() as u32, Attr::STORED_BYTES as u32]);
+    for event in events {
+        out.extend(event.attr.stored_bytes());
+        out.put(event.ids.len() as u32).put_counted_string(event.name.as_bytes());
+        out.extend_from_slice(bytemuck::cast_slice(&event.ids));
+    }
+    out
+}
+
+pub(super) fn describe_compression(level: i32, ratio: u32) -> Vec<u8> {
+    bytemuck::bytes_of(&[0, ZSTD, level.cast_unsigned(), ratio, UNPACKED_LIMIT]).to_vec()
 }

@@ -27,8 +27,14 @@ impl Batch {
     }
 
     /// Each record and its source.
-    pub fn iter(&self) -> impl Iterator<Item = (u32, &[u8])> {
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &[u8])> + Clone {
         self.entries.iter().map(|entry| (entry.source, self.record(entry)))
+    }
+
+    /// A time that half of the records have reached.
+    pub fn median_time(&self) -> u64 {
+        let mut times: Vec<u64> = self.entries.iter().map(|entry| entry.time).collect();
+        if times.is_empty() { 0 } else { *times.select_nth_unstable(self.entries.len() / 2).1 }
     }
 
     /// Takes out the records up to `horizon`, in order of time and then of arrival. The others move

@@ -1,28 +1,34 @@
-//! Opens a perf.data file, and gives its records in order of time, a batch at a time.
+//! Opens a recording, and gives its records in order of time, a batch at a time.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::os::unix::fs::FileExt;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
+use std::thread::JoinHandle;
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::fs::{Dir, Mode, OFlags};
 
-use super::attr::Attr;
 use super::cursor::Cursor;
-use super::events::{Event, Events};
-use super::extension::Extension;
-use super::features::{Features, TRACING_DATA};
+use super::edit::Deferred;
+use super::events::Events;
+use super::features::Features;
+use super::header::{Layout, Stored};
 use super::order::Batch;
-use super::record::{HEADER_BYTES, Header, kind};
+use super::record::kind;
 use super::stream::RecordStream;
-use super::{FILE_HEADER_BYTES, MAGIC, PIPE_HEADER_BYTES};
-use crate::text::printable;
+use super::sys::PERF_SAMPLE_STACK_USER;
+use super::{MAGIC, PIPE_HEADER_BYTES};
+use crate::progress;
 
-/// A batch ends at the first round after this size, which keeps it in the CPU's cache.
+/// A batch ends at the first round after this size, which keeps it in the CPU's cache. With copies of
+/// the stack, it must have enough samples for all cores.
 const BATCH_BYTES: usize = 256 << 10;
-/// Where a file has no rounds, disorder is put right only within this many bytes.
-const MAX_UNORDERED_BYTES: usize = 1 << 30;
-const MAX_EVENTS: u64 = 1 << 16;
+const BATCH_BYTES_WITH_COPIES: usize = 2 << 20;
+/// Disorder is put right only within so many bytes: in a file that has rounds, and in one that has none.
+const MAX_UNORDERED_BYTES: [usize; 2] = [1 << 30, 128 << 20];
+/// The files of `perf record --threads` have no rounds. So much of each stands for one.
+const ROUND_BYTES: usize = 1 << 20;
 
 /// What a file says about itself.
 #[derive(Clone)]
@@ -44,32 +50,62 @@ pub struct Summary {
     pub damage: Option<String>,
 }
 
-pub struct Reader {
-    pub metadata: Metadata,
+/// One file of the recording.
+struct Source {
     stream: RecordStream,
-    pending: Batch,
     /// The latest time so far, and as of the previous round.
     latest: u64,
     previous_round: u64,
-    damage: Option<String>,
-    ended: bool,
-    is_pipe: bool,
+    /// Nothing older follows. The highest time once it has ended.
+    horizon: u64,
 }
 
-#[derive(Default)]
-struct Layout {
-    events: Vec<Event>,
-    features: Features,
-    data_offset: u64,
-    data_size: u64,
+pub struct Reader {
+    pub metadata: Metadata,
+    pub stored: Stored,
+    sources: Vec<Source>,
+    pending: Batch,
+    batch_bytes: usize,
+    deferred: Option<Deferred>,
     damage: Option<String>,
+    size: Option<u64>,
+}
+
+/// The batches of a reader that has a thread of its own.
+pub struct Batches {
+    ready: Receiver<Batch>,
+    next: Option<Batch>,
+    used: Sender<Batch>,
+    is_pipe: bool,
+    reader: JoinHandle<Summary>,
+}
+
+/// The header's file, and then those that `perf record --threads` writes beside it.
+fn files_in(folder: &File) -> Result<Vec<File>> {
+    let numbers = Dir::read_from(folder)?
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str().ok()?.strip_prefix("data.")?.parse::<u32>().ok());
+    let mut numbers: Vec<_> = numbers.collect();
+    numbers.sort_unstable();
+    let open = |name: String| {
+        let file = File::from(rustix::fs::openat(
+            folder,
+            &name,
+            OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOFOLLOW,
+            Mode::empty(),
+        )?);
+        ensure!(file.metadata()?.is_file(), "its {name} is not a regular file");
+        Ok(file)
+    };
+    let first = open("data".to_owned()).map_err(|_| anyhow::anyhow!("it is a folder, not a recording"));
+    std::iter::once(first).chain(numbers.into_iter().map(|number| open(format!("data.{number}")))).collect()
 }
 
 impl Reader {
-    pub fn open(mut file: File) -> Result<Self> {
-        let about = file.metadata()?;
-        ensure!(!about.is_dir(), "it is a folder, not a recording");
-        let mut start = Vec::new();
+    pub fn open(file: File) -> Result<Self> {
+        let mut others = if file.metadata()?.is_dir() { files_in(&file)? } else { vec![file] };
+        let mut file = others.remove(0);
+        let (about, mut start) = (file.metadata()?, Vec::new());
         (&mut file).take(PIPE_HEADER_BYTES).read_to_end(&mut start)?;
         ensure!(!start.is_empty(), "it is empty");
         let swapped = match Cursor::new(&start, false).u64() {
@@ -79,182 +115,165 @@ impl Reader {
         };
         let mut layout = Layout { data_offset: PIPE_HEADER_BYTES, ..Layout::default() };
         if Cursor::new(&start[8..], swapped).u64() != Some(PIPE_HEADER_BYTES) {
-            ensure!(
-                about.is_file(),
-                "this recording has the layout of a file, and cannot be read from a pipe"
-            );
-            layout =
-                Layout::of_file(&file, about.len(), swapped).context("its header is damaged or cut off")?;
+            // A file's layout has its sections last, so it must be kept whole.
+            if !about.is_file() {
+                let keep = |mut copy: File| {
+                    copy.write_all(&start).and_then(|()| std::io::copy(&mut file, &mut copy)).map(|_| copy)
+                };
+                file = tempfile::tempfile()
+                    .and_then(keep)
+                    .context("it has the layout of a file, and there is no room for it in TMPDIR")?;
+            }
+            layout = Layout::of_file(&file, file.metadata()?.len(), swapped)
+                .context("its header is damaged or cut off")?;
             file.seek(SeekFrom::Start(layout.data_offset))?;
         }
+        let size = file.metadata().ok().filter(|about| about.is_file()).map(|about| {
+            about.len() + others.iter().flat_map(File::metadata).map(|about| about.len()).sum::<u64>()
+        });
         let mut stream = RecordStream::new(file, layout.data_offset, layout.data_size, swapped);
         layout.read_prologue(&mut stream, swapped);
-        let Layout { mut events, features, data_offset, data_size, damage } = layout;
-        events.iter_mut().zip(&features.event_names).for_each(|(event, name)| event.name.clone_from(name));
-        for event in events.iter_mut().filter(|event| event.name.starts_with("type=")) {
-            event.name =
-                features.format_of(&event.attr).map_or(event.name.clone(), |format| format.full_name());
-        }
+
+        let Layout { events, features, stored, data_offset, data_size, damage } = layout;
         let events = Events::new(events, swapped).context("it describes no event")?;
-        let metadata = Metadata { events, features, data_offset, data_size, modified: about.modified().ok() };
+        let streams = std::iter::once(stream)
+            .chain(others.into_iter().map(|file| RecordStream::new(file, 0, 0, swapped)));
         Ok(Self {
-            metadata,
-            stream,
+            sources: streams
+                .map(|stream| Source { stream, latest: 0, previous_round: 0, horizon: 0 })
+                .collect(),
             pending: Batch::default(),
-            latest: 0,
-            previous_round: 0,
+            batch_bytes: if events.iter().any(|event| event.attr.samples(PERF_SAMPLE_STACK_USER)) {
+                BATCH_BYTES_WITH_COPIES
+            } else {
+                BATCH_BYTES
+            },
+            deferred: Deferred::is_needed(&events).then(Deferred::default),
+            metadata: Metadata {
+                events,
+                features,
+                data_offset,
+                data_size,
+                modified: about.modified().ok().filter(|_| about.is_file()),
+            },
+            stored,
             damage,
-            ended: false,
-            is_pipe: !about.is_file(),
+            size,
         })
     }
 
     /// The next records, or `None` at the end. `spare` is a batch that has been used up.
     pub fn next_batch(&mut self, spare: Batch) -> Option<Batch> {
-        if self.ended {
-            return None;
-        }
-        while let Some((header, record)) = self.stream.next() {
-            if header.kind == kind::FINISHED_ROUND {
-                // Each ring has been read since the previous round, so nothing older can follow.
-                let horizon = std::mem::replace(&mut self.previous_round, self.latest);
-                // What comes through a pipe is wanted as it happens.
-                if self.pending.byte_count() >= BATCH_BYTES || (self.is_pipe && self.stream.is_drained()) {
-                    return Some(self.pending.take_until(horizon, spare));
-                }
-                continue;
+        let horizon_of =
+            |sources: &[Source]| sources.iter().map(|source| source.horizon).min().unwrap_or(u64::MAX);
+        (horizon_of(&self.sources) < u64::MAX).then_some(())?;
+        let most = if self.sources.len() > 1 { ROUND_BYTES } else { usize::MAX };
+        let batch = loop {
+            let source = self.sources.iter_mut().min_by_key(|source| source.horizon)?;
+            if !source.read_round(&self.metadata.events, &mut self.pending, most) {
+                break self.pending.take_until(self.pending.median_time(), spare);
             }
-            // A damaged record is passed on, for its parser to count.
-            let time = self.metadata.events.time_of(record).filter(|&time| time != u64::MAX).unwrap_or(0);
-            self.latest = self.latest.max(time);
-            self.pending.push(time, 0, record);
-            if self.pending.byte_count() >= MAX_UNORDERED_BYTES {
-                return Some(self.pending.take_until(u64::MAX, spare));
+            // What comes through a pipe is wanted as it happens.
+            let (is_waiting, horizon) =
+                (self.size.is_none() && source.stream.is_drained(), horizon_of(&self.sources));
+            if horizon == u64::MAX
+                || is_waiting
+                || (self.pending.byte_count() >= self.batch_bytes && horizon > 0)
+            {
+                break self.pending.take_until(horizon, spare);
             }
-        }
-        self.ended = true;
-        Some(self.pending.take_until(u64::MAX, spare))
-    }
-
-    /// How much of the file has been read.
-    pub fn offset(&self) -> u64 {
-        self.stream.offset()
+        };
+        let is_last = horizon_of(&self.sources) == u64::MAX;
+        Some(match &mut self.deferred {
+            Some(deferred) => deferred.join(&batch, &self.metadata.events, is_last),
+            None => batch,
+        })
     }
 
     pub fn finish(self) -> Summary {
-        let summary = self.stream.finish();
-        Summary { damage: summary.damage.or(self.damage), ..summary }
+        let mut all = Summary::default();
+        for Summary { counts, damage } in self.sources.into_iter().map(|source| source.stream.finish()) {
+            counts.into_iter().for_each(|(kind, count)| *all.counts.entry(kind).or_default() += count);
+            all.damage = all.damage.or(damage);
+        }
+        Summary { damage: all.damage.or(self.damage), ..all }
+    }
+
+    /// Goes on reading, unpacking and ordering on a thread of its own.
+    pub fn spawn(mut self) -> Batches {
+        let ((sender, ready), (used, spares), is_pipe) = (sync_channel(2), channel(), self.size.is_none());
+        let reader = std::thread::spawn(move || {
+            // The other end of a pipe shows its own progress.
+            let bar = self.size.map(|size| progress::bytes("reading", Some(size)));
+            while let Some(batch) = self.next_batch(spares.try_recv().unwrap_or_default()) {
+                bar.iter().for_each(|bar| {
+                    bar.set_position(self.sources.iter().map(|source| source.stream.offset()).sum())
+                });
+                if sender.send(batch).is_err() {
+                    break;
+                }
+            }
+            self.finish()
+        });
+        Batches { ready, next: None, used, is_pipe, reader }
     }
 }
 
-impl Layout {
-    fn of_file(file: &File, file_size: u64, swapped: bool) -> Option<Self> {
-        let read = |offset: u64, size: u64| {
-            (offset.checked_add(size)? <= file_size).then_some(())?;
-            let mut bytes = vec![0; usize::try_from(size).ok()?];
-            file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-        };
-        let read_section = |cursor: &mut Cursor| read(cursor.u64()?, cursor.u64()?);
-
-        let header = read(0, FILE_HEADER_BYTES)?;
-        let mut header = Cursor::new(&header[16..], swapped);
-        let (attr_bytes, attrs) = (header.u64()?, read_section(&mut header)?);
-        let mut layout = Self { data_offset: header.u64()?, data_size: header.u64()?, ..Self::default() };
-        (attr_bytes > 16 && attrs.len() as u64 / attr_bytes <= MAX_EVENTS).then_some(())?;
-        let mut id_bytes = 0;
-        for entry in attrs.chunks_exact(usize::try_from(attr_bytes).ok()?) {
-            let (attr, ids) = entry.split_at(entry.len() - 16);
-            let ids = read_section(&mut Cursor::new(ids, swapped))?;
-            id_bytes = Some(id_bytes + ids.len() as u64).filter(|&total| total <= file_size)?;
-            let ids = Cursor::new(&ids, swapped).words(ids.len() as u64 / 8)?.iter().collect();
-            layout.events.push(Event::unnamed(Attr::parse(Cursor::new(attr, swapped))?, ids));
-        }
-
-        let _event_types = header.words(2)?;
-        let present = header.u64()?;
-        if layout.data_size == 0 || present == 0 {
-            layout.damage = Some("is unfinished: its recorder was killed, or is still running".to_owned());
-            return Some(layout);
-        }
-        let mut entry = layout.data_offset.checked_add(layout.data_size)?;
-        for feature in (0..64).filter(|feature| present >> feature & 1 != 0) {
-            let section = read(entry, 16).and_then(|entry| read_section(&mut Cursor::new(&entry, swapped)));
-            // Old versions of perf leave a section empty when they have nothing to say.
-            let parsed = section.and_then(|bytes| {
-                if bytes.is_empty() {
-                    Some(())
-                } else {
-                    layout.features.parse(feature, Cursor::new(&bytes, swapped))
-                }
-            });
-            if parsed.is_none() {
-                layout.damage.get_or_insert_with(|| {
-                    format!("has a damaged feature section, listed at offset {entry}")
-                });
-            }
-            entry = entry.saturating_add(16);
-        }
-        Some(layout)
-    }
-
-    /// Takes in the records that describe a stream, which come before all others.
-    fn read_prologue(&mut self, stream: &mut RecordStream, swapped: bool) {
-        let is_prologue = |header: Header| {
-            header.kind >= kind::FIRST_OF_TOOLS
-                && !matches!(
-                    header.kind,
-                    kind::COMPRESSED | kind::COMPRESSED2 | kind::BUILD_ID | kind::FINISHED_ROUND
-                )
-        };
-        // Sections at the end of the file are complete, where records at its start are not.
-        let mut features = Features::default();
-        let mut formats = Vec::new();
-        fn extension(record: &[u8], swapped: bool) -> Option<Extension<'_>> {
-            Some(Cursor::new(&record[HEADER_BYTES..], swapped))
-                .filter(|&body| Extension::is_ours(body))
-                .and_then(Extension::parse)
-        }
-        while let Some((header, record)) = stream.next_if(|header, record| {
-            is_prologue(header)
-                && extension(record, swapped).is_none_or(|own| matches!(own, Extension::Formats(_)))
-        }) {
-            if let Some(Extension::Formats(piece)) = extension(record, swapped) {
-                formats.extend_from_slice(piece);
-            }
-            let mut body = Cursor::new(&record[HEADER_BYTES..], swapped);
-            let parsed = match header.kind {
-                kind::ATTR => self.add_event(body),
-                kind::FEATURE => body.u64().and_then(|feature| features.parse(feature, body)),
-                kind::EVENT_UPDATE => self.update_event(body),
-                _ => Some(()),
+impl Source {
+    /// Reads to the end of a round, or `most` bytes. Gives false if it had to stop for want of room.
+    #[inline]
+    fn read_round(&mut self, events: &Events, into: &mut Batch, most: usize) -> bool {
+        let (start, room) = (
+            into.byte_count(),
+            MAX_UNORDERED_BYTES[usize::from(self.previous_round == 0 && most == usize::MAX)],
+        );
+        while into.byte_count() - start < most {
+            let Some((header, record)) = self.stream.next() else {
+                self.horizon = u64::MAX;
+                return true;
             };
-            if parsed.is_none() {
-                self.damage = Some(format!("has a damaged {} record", kind::name(header.kind)));
+            if header.kind == kind::FINISHED_ROUND {
+                break;
+            }
+            // A damaged record is passed on, for its parser to count.
+            let time = events.time_of(record).filter(|&time| time != u64::MAX).unwrap_or(0);
+            self.latest = self.latest.max(time);
+            into.push(time, 0, record);
+            if into.byte_count() >= room {
+                return false;
             }
         }
-        if self.features == Features::default() {
-            formats.append(&mut stream.tracing_data);
-            if !formats.is_empty() && features.parse(TRACING_DATA, Cursor::new(&formats, swapped)).is_none() {
-                self.damage = Some("has damaged formats of tracepoints".to_owned());
-            }
-            self.features = features;
-        }
+        // Each ring has been read since the previous round, so nothing older can follow.
+        self.horizon = std::mem::replace(&mut self.previous_round, self.latest).max(1);
+        true
+    }
+}
+
+impl Batches {
+    pub fn next(&mut self) -> Option<Batch> {
+        self.next.take().or_else(|| self.ready.recv().ok())
     }
 
-    fn add_event(&mut self, mut body: Cursor) -> Option<()> {
-        let attr = Attr::parse(body)?;
-        body.bytes(attr.size as usize)?;
-        let ids = body.words(body.rest.len() as u64 / 8)?.iter().collect();
-        self.events.push(Event::unnamed(attr, ids));
-        Some(())
+    /// Whether the next batch has yet to be written into the pipe.
+    pub fn would_wait(&mut self) -> bool {
+        self.next = self.next.take().or_else(|| self.ready.try_recv().ok());
+        self.is_pipe && self.next.is_none()
     }
 
-    fn update_event(&mut self, mut body: Cursor) -> Option<()> {
-        const NAME: u64 = 2;
-        let (what, id) = (body.u64()?, body.u64()?);
-        if let Some(event) = self.events.iter_mut().find(|event| what == NAME && event.ids.contains(&id)) {
-            event.name = printable(body.padded_string()).into_owned();
+    pub fn give_back(&self, batch: Batch) {
+        // The reader may be done.
+        let _ = self.used.send(batch);
+    }
+
+    /// Before the end of a pipe, its writer may be silent for good, and is not waited for.
+    pub fn finish(self) -> Summary {
+        let is_unfinished = self.is_pipe
+            && !matches!(self.ready.try_recv(), Err(std::sync::mpsc::TryRecvError::Disconnected));
+        drop(self.ready);
+        if is_unfinished {
+            Summary::default()
+        } else {
+            self.reader.join().expect("the reader does not panic")
         }
-        Some(())
     }
 }

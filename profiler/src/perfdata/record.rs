@@ -12,8 +12,10 @@ pub const HEADER_BYTES: usize = 8;
 /// The pid of the kernel's own mappings.
 pub const KERNEL_PID: u32 = u32::MAX;
 
-/// The record types that tools write and the kernel does not.
+/// The record types that tools write, and those that the bindings lack.
 pub mod kind {
+    /// The kernel's, since Linux 6.19.
+    pub const CALLCHAIN_DEFERRED: u32 = 22;
     pub const FIRST_OF_TOOLS: u32 = 64;
     pub const ATTR: u32 = 64;
     /// perf has retired this type and skips it, so prof keeps its own records in it.
@@ -21,6 +23,7 @@ pub mod kind {
     pub const TRACING_DATA: u32 = 66;
     pub const BUILD_ID: u32 = 67;
     pub const FINISHED_ROUND: u32 = 68;
+    pub const AUXTRACE_INFO: u32 = 70;
     pub const AUXTRACE: u32 = 71;
     pub const EVENT_UPDATE: u32 = 78;
     pub const FEATURE: u32 = 80;
@@ -55,7 +58,7 @@ impl Header {
         Some(Self { kind: cursor.u32()?, misc: cursor.u16()?, size: cursor.u16()?.into() })
     }
 
-    fn has(self, misc: u32) -> bool {
+    pub fn has(self, misc: u32) -> bool {
         u32::from(self.misc) & misc != 0
     }
 
@@ -285,6 +288,12 @@ pub enum Record<'a> {
     /// Samples that the hardware dropped, or perf's closing sum of the [`Self::Lost`] ones.
     LostSamples(u64),
     Throttle,
+    /// `other` is the pid and tid that came before or come next, where a whole CPU was recorded.
+    Switch {
+        is_out: bool,
+        is_preempted: bool,
+        other: Option<[u32; 2]>,
+    },
     /// Code that the kernel generated, such as a BPF program.
     Ksymbol {
         start: u64,
@@ -324,6 +333,15 @@ impl<'a> Record<'a> {
             PERF_RECORD_LOST => Self::Lost(body.words(2)?.get(1)?),
             PERF_RECORD_LOST_SAMPLES => Self::LostSamples(body.u64()?),
             PERF_RECORD_THROTTLE => Self::Throttle,
+            PERF_RECORD_SWITCH | PERF_RECORD_SWITCH_CPU_WIDE => Self::Switch {
+                is_out: header.has(PERF_RECORD_MISC_SWITCH_OUT),
+                is_preempted: header.has(PERF_RECORD_MISC_SWITCH_OUT_PREEMPT),
+                other: if header.kind == PERF_RECORD_SWITCH {
+                    None
+                } else {
+                    Some([body.u32()?, body.u32()?])
+                },
+            },
             PERF_RECORD_KSYMBOL => {
                 let (start, length, _kind, flags) = (body.u64()?, body.u32()?, body.u16()?, body.u16()?);
                 let removed = u32::from(flags) & PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER != 0;
@@ -360,16 +378,25 @@ impl<'a> Record<'a> {
 
     /// Appends the record as our own files hold it.
     pub fn write(&self, origin: &Origin, out: &mut Vec<u8>) {
+        match self {
+            Self::Sample(sample) => sample.write(origin, out),
+            _ => self.write_with(out, origin.time, origin.id(), |out| {
+                out.put([origin.pid, origin.tid])
+                    .put(origin.time)
+                    .put([origin.cpu.unwrap_or(0), 0])
+                    .put(origin.id());
+            }),
+        }
+    }
+
+    /// Appends anything but a sample, with the trailer that its event has.
+    pub fn write_with(&self, out: &mut Vec<u8>, time: u64, id: u64, put_trailer: impl Fn(&mut Vec<u8>)) {
         let mut put = |kind, misc, fill: &dyn Fn(&mut Vec<u8>) -> &mut Vec<u8>| {
-            put_record(out, kind, misc, |out| {
-                fill(out).put([origin.pid, origin.tid]).put(origin.time);
-                out.put([origin.cpu.unwrap_or(0), 0]).put(origin.id());
-            });
+            put_record(out, kind, misc, |out| put_trailer(fill(out)))
         };
         let misc_if = |condition: bool, misc: u32| if condition { misc } else { 0 };
         let ids = |task: &Task| [task.pid, task.parent_pid, task.tid, task.parent_tid];
         match self {
-            Self::Sample(sample) => sample.write(origin, out),
             Self::Mmap(mmap) => {
                 let misc = cpu_mode(mmap.pid == KERNEL_PID)
                     | misc_if(mmap.file.build_id().is_some(), PERF_RECORD_MISC_MMAP_BUILD_ID)
@@ -388,22 +415,28 @@ impl<'a> Record<'a> {
             }
             Self::Fork { task, inherits } => {
                 put(PERF_RECORD_FORK, misc_if(!inherits, PERF_RECORD_MISC_FORK_EXEC), &|out| {
-                    out.put(ids(task)).put(origin.time)
+                    out.put(ids(task)).put(time)
                 });
             }
-            Self::Exit(task) => put(PERF_RECORD_EXIT, 0, &|out| out.put(ids(task)).put(origin.time)),
-            Self::Lost(count) => put(PERF_RECORD_LOST, 0, &|out| out.put([origin.id(), *count])),
+            Self::Exit(task) => put(PERF_RECORD_EXIT, 0, &|out| out.put(ids(task)).put(time)),
+            Self::Lost(count) => put(PERF_RECORD_LOST, 0, &|out| out.put([id, *count])),
             Self::LostSamples(count) => put(PERF_RECORD_LOST_SAMPLES, 0, &|out| out.put(*count)),
-            Self::Throttle => {
-                put(PERF_RECORD_THROTTLE, 0, &|out| out.put([origin.time, origin.id(), origin.id()]))
-            }
+            Self::Throttle => put(PERF_RECORD_THROTTLE, 0, &|out| out.put([time, id, id])),
             Self::Ksymbol { start, length, name, removed } => put(PERF_RECORD_KSYMBOL, 0, &|out| {
                 let kind_and_flags = [PERF_RECORD_KSYMBOL_TYPE_BPF as u16, u16::from(*removed)];
                 out.put(*start).put(*length).put(kind_and_flags).put_padded_string(name)
             }),
             Self::BuildId(entry) => entry.write(out),
             Self::Extension(extension) => extension.write(out),
-            Self::Other => {}
+            Self::Switch { is_out, is_preempted, other } => {
+                let misc = misc_if(*is_out, PERF_RECORD_MISC_SWITCH_OUT)
+                    | misc_if(*is_preempted, PERF_RECORD_MISC_SWITCH_OUT_PREEMPT);
+                match other {
+                    Some(other) => put(PERF_RECORD_SWITCH_CPU_WIDE, misc, &|out| out.put(*other)),
+                    None => put(PERF_RECORD_SWITCH, misc, &|out| out),
+                }
+            }
+            Self::Sample(_) | Self::Other => {}
         }
     }
 }

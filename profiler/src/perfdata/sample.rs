@@ -5,7 +5,8 @@ use profiler_common::step::End;
 
 use super::attr::{Attr, flag};
 use super::cursor::{Cursor, Put, Words};
-use super::record::{Origin, cpu_mode, put_record};
+use super::memory::Tail;
+use super::record::{HEADER_BYTES, Origin, cpu_mode, put_record};
 use super::sys::*;
 
 /// The fields of the samples that prof writes. Those with a stack also have [`STACK_FIELDS`].
@@ -28,6 +29,8 @@ pub const TRACEPOINT_MARK: u64 = u64::from_le_bytes(*b"prof\x01\0\0\0");
 pub mod context {
     pub const KERNEL: u64 = -128i64 as u64;
     pub const USER: u64 = -512i64 as u64;
+    /// A cookie follows, and the frames come in a later record.
+    pub const USER_DEFERRED: u64 = -640i64 as u64;
     /// The lowest value that is a marker.
     pub const FIRST: u64 = -4095i64 as u64;
 }
@@ -50,6 +53,32 @@ pub struct Sample<'a> {
     pub user_registers: Option<UserRegisters<'a>>,
     /// The user stack from its stack pointer up.
     pub user_stack: &'a [u8],
+    /// Where the counters, the chain, the raw data, the branches, the user registers and the rest begin:
+    /// how many bytes are left from there. Only a parsed sample has them.
+    pub starts: [u16; 6],
+}
+
+#[derive(Clone, Copy)]
+pub struct Branch {
+    pub from: u64,
+    pub to: u64,
+    /// `None` where the hardware does not say.
+    pub is_mispredicted: Option<bool>,
+    pub in_transaction: bool,
+    pub is_abort: bool,
+    /// Since the branch before it, or zero.
+    pub cycles: u16,
+}
+
+/// The bytes of a sample's body, in order.
+pub(super) struct Parts<'a> {
+    pub before: &'a [u8],
+    pub chain: &'a [u8],
+    pub raw: &'a [u8],
+    pub branches: &'a [u8],
+    /// The registers and the stack.
+    pub user: &'a [u8],
+    pub after: &'a [u8],
 }
 
 /// Some x86 registers, in the order of `enum perf_event_x86_regs`.
@@ -57,7 +86,7 @@ pub struct Sample<'a> {
 pub struct UserRegisters<'a> {
     pub is_64_bit: bool,
     mask: u64,
-    values: Words<'a>,
+    pub values: Words<'a>,
 }
 
 impl UserRegisters<'_> {
@@ -77,7 +106,7 @@ impl UserRegisters<'_> {
 }
 
 impl<'a> Sample<'a> {
-    /// Fields after the user stack are of no use to prof, and stay unread.
+    /// The fields that few readers need are left to [`Self::tail`] and [`Self::counters`].
     #[inline]
     pub(super) fn parse(attr: &Attr, misc: u16, mut body: Cursor<'a>) -> Option<(Origin, Self)> {
         let mut origin = Origin::default();
@@ -100,13 +129,16 @@ impl<'a> Sample<'a> {
         if attr.samples(PERF_SAMPLE_PERIOD) {
             sample.period = body.u64()?;
         }
+        sample.starts[0] = body.rest.len() as u16;
         if attr.samples(PERF_SAMPLE_READ) {
-            skip_counters(attr.read_format, &mut body)?;
+            read_counters(attr.read_format, &mut body, |_, _| {})?;
         }
+        sample.starts[1] = body.rest.len() as u16;
         if attr.samples(PERF_SAMPLE_CALLCHAIN) {
             let count = body.u64()?;
             sample.chain = Some(body.words(count)?);
         }
+        sample.starts[2] = body.rest.len() as u16;
         if attr.samples(PERF_SAMPLE_RAW) {
             let size = body.u32()?;
             sample.raw = body.bytes(size as usize)?;
@@ -122,6 +154,7 @@ impl<'a> Sample<'a> {
                 (sample.end, sample.raw) = (Some(End::from_number(end).unwrap_or(End::Unchecked)), rest);
             }
         }
+        sample.starts[3] = body.rest.len() as u16;
         if attr.samples(PERF_SAMPLE_BRANCH_STACK) {
             let count = body.u64()?;
             if attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_HW_INDEX) != 0 {
@@ -132,6 +165,7 @@ impl<'a> Sample<'a> {
                 body.words(count)?;
             }
         }
+        sample.starts[4] = body.rest.len() as u16;
         if attr.samples(PERF_SAMPLE_REGS_USER)
             && let abi @ 1.. = body.u64()?
         {
@@ -146,7 +180,38 @@ impl<'a> Sample<'a> {
             let room = body.bytes(usize::try_from(size).ok()?)?;
             sample.user_stack = room.get(..usize::try_from(body.u64()?).ok()?)?;
         }
+        sample.starts[5] = body.rest.len() as u16;
         Some((origin, sample))
+    }
+
+    /// `record` is what it was parsed from, as in the next two.
+    pub(super) fn parts(&self, record: &'a [u8]) -> Parts<'a> {
+        let [_, chain, raw, branches, user, after] = self.starts.map(|left| record.len() - usize::from(left));
+        Parts {
+            before: &record[HEADER_BYTES..chain],
+            chain: &record[chain..raw],
+            raw: &record[raw..branches],
+            branches: &record[branches..user],
+            user: &record[user..after],
+            after: &record[after..],
+        }
+    }
+
+    pub fn tail(&self, record: &'a [u8], attr: &Attr, swapped: bool) -> Tail<'a> {
+        Tail::parse(attr, Cursor::new(self.parts(record).after, swapped)).unwrap_or_default()
+    }
+
+    /// The id and the value of each counter that was read with it.
+    pub fn counters(&self, record: &'a [u8], attr: &Attr, swapped: bool) -> Vec<(u64, u64)> {
+        let mut counters = Vec::new();
+        if attr.samples(PERF_SAMPLE_READ) {
+            read_counters(
+                attr.read_format,
+                &mut Cursor::new(&record[record.len() - usize::from(self.starts[0])..], swapped),
+                |id, value| counters.push((id, value)),
+            );
+        }
+        counters
     }
 
     /// Appends [`STORED_FIELDS`], the address if there is one, and [`STACK_FIELDS`] if there is a chain.
@@ -161,14 +226,8 @@ impl<'a> Sample<'a> {
             if let Some(chain) = self.chain {
                 out.put(chain.len() as u64).put_words(chain);
             }
-            let end = self.end.unwrap_or(End::Unchecked) as u8;
-            if self.is_tracepoint {
-                let padded = self.raw.len().next_multiple_of(8);
-                out.put(4 + padded as u32).extend_from_slice(self.raw);
-                out.resize(out.len() + padded - self.raw.len(), 0);
-                out.put(PAYLOAD_TAG).put(end);
-            } else if self.chain.is_some() {
-                out.put(4 + self.raw.len() as u32).put(PAYLOAD_TAG).put(end).extend_from_slice(self.raw);
+            if self.is_tracepoint || self.chain.is_some() {
+                put_raw(out, self.raw, self.is_tracepoint, self.end.unwrap_or(End::Unchecked));
             }
         });
     }
@@ -190,6 +249,25 @@ impl<'a> Sample<'a> {
         }
     }
 
+    /// The latest first.
+    pub fn branch_list(&self) -> impl Iterator<Item = Branch> + use<'a> {
+        let (mut words, swapped) = (self.branches.iter(), self.branches.swapped);
+        std::iter::from_fn(move || {
+            let (from, to, flags) = (words.next()?, words.next()?, words.next()?);
+            // In the other byte order, bit fields fill the word from its other end.
+            let (bits, cycles) =
+                if swapped { (flags.reverse_bits(), flags >> 44) } else { (flags, flags >> 4) };
+            Some(Branch {
+                from,
+                to,
+                is_mispredicted: (bits & 3 != 0).then_some(bits & 1 != 0),
+                in_transaction: bits & 4 != 0,
+                is_abort: bits & 8 != 0,
+                cycles: cycles as u16,
+            })
+        })
+    }
+
     /// The user frames that the hardware's call stack gives. In the kernel, the last call's target
     /// stands for the innermost one.
     pub fn branch_call_stack(&self) -> impl Iterator<Item = u64> + use<'a> {
@@ -198,9 +276,33 @@ impl<'a> Sample<'a> {
     }
 }
 
-fn skip_counters(format: u64, body: &mut Cursor) -> Option<()> {
+/// Appends the raw data of one of our samples, with how its stack ended.
+#[inline]
+pub(super) fn put_raw(out: &mut Vec<u8>, raw: &[u8], is_tracepoint: bool, end: End) {
+    if is_tracepoint {
+        let padded = raw.len().next_multiple_of(8);
+        out.put(4 + padded as u32).extend_from_slice(raw);
+        out.resize(out.len() + padded - raw.len(), 0);
+        out.put(PAYLOAD_TAG).put(end as u8);
+    } else {
+        out.put(4 + raw.len() as u32).put(PAYLOAD_TAG).put(end as u8).extend_from_slice(raw);
+    }
+}
+
+/// A group has its times before its counters, and a single counter has them before its id.
+fn read_counters(format: u64, body: &mut Cursor, mut take: impl FnMut(u64, u64)) -> Option<()> {
     let fields = |mask: u32| u64::from((format & u64::from(mask)).count_ones());
-    let counters = if fields(PERF_FORMAT_GROUP) == 0 { 1 } else { body.u64()? };
-    body.words(fields(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING))?;
-    body.words(counters.checked_mul(1 + fields(PERF_FORMAT_ID | PERF_FORMAT_LOST))?).map(drop)
+    let (is_group, times) = (
+        fields(PERF_FORMAT_GROUP) != 0,
+        fields(PERF_FORMAT_TOTAL_TIME_ENABLED | PERF_FORMAT_TOTAL_TIME_RUNNING),
+    );
+    let count = if is_group { body.u64()? } else { 1 };
+    body.words(if is_group { times } else { 0 })?;
+    for _ in 0..count {
+        let value = body.u64()?;
+        body.words(if is_group { 0 } else { times })?;
+        take(body.words(fields(PERF_FORMAT_ID))?.get(0).unwrap_or(0), value);
+        body.words(fields(PERF_FORMAT_LOST))?;
+    }
+    Some(())
 }

@@ -12,6 +12,8 @@ use super::record::{HEADER_BYTES, Header, kind};
 /// Room for the largest record, and enough more to make reads cheap.
 const BUFFER_BYTES: usize = 256 << 10;
 
+const MAX_TRACING_BYTES: usize = 256 << 20;
+
 /// Bytes on their way to becoming records.
 struct Buffer {
     bytes: Box<[u8]>,
@@ -195,7 +197,7 @@ impl RecordStream {
         loop {
             let skipped = self.payload_to_skip.min(self.plain.filled().len() as u64);
             let payload = self.plain.take(skipped as usize);
-            if self.keeps_payload {
+            if self.keeps_payload && self.tracing_data.len() < MAX_TRACING_BYTES {
                 self.tracing_data.extend_from_slice(payload);
             }
             self.payload_to_skip -= skipped;

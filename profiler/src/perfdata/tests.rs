@@ -52,15 +52,20 @@ fn record_of((kind, [a, b, c, d], [x, y, z], name, words): &Parts) -> Record<'_>
     }
 }
 
-fn write_and_open(records: &[u8], zstd_level: Option<i32>) -> Reader {
+fn write_and_open(records: &[u8], is_pipe: bool, zstd_level: Option<i32>) -> Reader {
     let attr =
         Attr { sample_type: STORED_FIELDS | STACK_FIELDS, flags: flag::SAMPLE_ID_ALL, ..Attr::default() };
-    let events = (1..=2).map(|id| Event { attr, name: format!("event {id}"), ids: vec![id] }).collect();
+    let events: Vec<_> =
+        (1..=2).map(|id| Event { attr, name: format!("event {id}"), ids: vec![id] }).collect();
     let mut file = tempfile::tempfile().unwrap();
     let mut writer =
-        Writer::create(file.try_clone().unwrap(), events, Features { zstd_level, ..Features::default() })
+        Writer::create(file.try_clone().unwrap(), is_pipe, Features::default().stored(&events), zstd_level)
             .unwrap();
-    writer.add(records).and_then(|()| writer.flush()).and_then(|()| writer.finish()).unwrap();
+    writer
+        .add(records)
+        .and_then(|()| writer.flush())
+        .and_then(|()| writer.finish(&Features::default()))
+        .unwrap();
     file.rewind().unwrap();
     Reader::open(file).unwrap()
 }
@@ -77,6 +82,7 @@ proptest! {
     fn records_come_back_in_order_of_time(
         parts in prop::collection::vec((any::<u8>(), any::<[u32; 4]>(), any::<[u64; 3]>(), prop::collection::vec(1..=255u8, 0..40), prop::collection::vec(any::<u64>(), 0..1200)), 0..600),
         is_compressed: bool,
+        is_pipe: bool,
     ) {
         // Two rings, each in order, are written in turn, a round after each.
         let time = |index: usize| (index / 100 * 100 + index % 50 * 2 + index / 50 % 2 + 1) as u64;
@@ -88,12 +94,16 @@ proptest! {
                 end_round(&mut bytes);
             }
         }
-        let mut reader = write_and_open(&bytes, is_compressed.then_some(1));
+        let mut reader = write_and_open(&bytes, is_pipe, is_compressed.then_some(1));
         let (records, mut order) = (all_records(&mut reader), Vec::from_iter(0..parts.len()));
         order.sort_by_key(|&index| time(index));
         prop_assert_eq!(records.len(), parts.len());
         for (bytes, index) in records.iter().zip(order) {
-            prop_assert_eq!(reader.metadata.events.parse(bytes), Some((origin(index), record_of(&parts[index]))));
+            let mut read = reader.metadata.events.parse(bytes);
+            if let Some((_, Record::Sample(sample))) = &mut read {
+                sample.starts = Default::default();
+            }
+            prop_assert_eq!(read, Some((origin(index), record_of(&parts[index]))));
         }
         prop_assert_eq!(&reader.metadata.events[1].name, "event 2");
         prop_assert_eq!(reader.finish().damage, None);
@@ -112,7 +122,7 @@ fn many_long_names_are_spread_over_records() {
         functions: functions.clone(),
     })
     .write(&Origin::default(), &mut bytes);
-    let mut reader = write_and_open(&bytes, Some(1));
+    let mut reader = write_and_open(&bytes, false, Some(1));
     let records = all_records(&mut reader);
     let read = records.iter().flat_map(|bytes| match reader.metadata.events.parse(bytes) {
         Some((_, Record::Extension(Extension::Names { path: b"/app", functions, .. })))

@@ -6,11 +6,10 @@ use std::os::unix::fs::FileExt;
 
 use zstd::stream::raw::{Encoder, InBuffer, Operation, OutBuffer};
 
-use super::attr::Attr;
-use super::cursor::Put;
-use super::events::Event;
+use super::cursor::{Cursor, Put};
 use super::extension::Extension;
 use super::features::{self, Features};
+use super::header::Stored;
 use super::record::{HEADER_BYTES, kind, put_record};
 use super::{FILE_HEADER_BYTES, MAGIC, PIPE_HEADER_BYTES};
 
@@ -22,9 +21,8 @@ pub struct Writer {
     file: File,
     /// Whether it has the layout of a pipe, which is never gone back to.
     pub is_pipe: bool,
-    events: Vec<Event>,
-    /// Completed by the caller before [`Self::finish`].
-    pub features: Features,
+    stored: Stored,
+    zstd_level: Option<i32>,
     encoder: Option<Encoder<'static>>,
     /// What is to be written next, as the file holds it.
     packed: Vec<u8>,
@@ -36,22 +34,33 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn create(mut file: File, is_pipe: bool, events: Vec<Event>, features: Features) -> io::Result<Self> {
+    pub fn create(
+        mut file: File,
+        is_pipe: bool,
+        mut stored: Stored,
+        zstd_level: Option<i32>,
+    ) -> io::Result<Self> {
+        stored.sections.remove(&features::COMPRESSED);
+        stored
+            .sections
+            .extend(zstd_level.map(|level| (features::COMPRESSED, features::describe_compression(level, 0))));
         let (mut bytes, mut attrs) = (Vec::new(), Vec::new());
         if is_pipe {
             bytes.put([MAGIC, PIPE_HEADER_BYTES]);
         } else {
             bytes.resize(FILE_HEADER_BYTES as usize, 0);
         }
-        for event in &events {
-            let (attr, ids) = (event.attr.stored_bytes(), bytemuck::cast_slice(&event.ids));
+        let attr_bytes = stored.attrs.iter().map(|(attr, _)| attr.len()).max().unwrap_or(0);
+        for (attr, ids) in &mut stored.attrs {
+            let ids: &[u8] = bytemuck::cast_slice(ids);
             if is_pipe {
                 let fits = attr.len() + ids.len() <= MAX_BODY_BYTES;
                 fits.then_some(())
                     .ok_or_else(|| io::Error::other("an event has too many ids for a pipe: write a file"))?;
-                put_record(&mut attrs, kind::ATTR, 0, |out| out.extend([&attr, ids].concat()));
+                put_record(&mut attrs, kind::ATTR, 0, |out| out.extend([attr, ids].concat()));
             } else {
-                attrs.extend(attr);
+                attr.resize(attr_bytes, 0);
+                attrs.extend_from_slice(attr);
                 attrs.put([bytes.len() as u64, ids.len() as u64]);
                 bytes.extend_from_slice(ids);
             }
@@ -59,8 +68,15 @@ impl Writer {
         let attrs_start = bytes.len() as u64;
         bytes.extend(attrs);
         let data_start = bytes.len() as u64;
+        let mut build_ids = Vec::new();
         // The sections come last, so a pipe, and a file that is never finished, need them as records.
-        for (feature, mut section) in features.sections(&events, 0) {
+        for (feature, mut section) in stored.sections.clone() {
+            if feature == features::BUILD_ID {
+                let mut table = Features::default();
+                table.parse(feature, Cursor::new(&section, false));
+                table.build_ids.iter().filter(|_| is_pipe).for_each(|entry| entry.write(&mut build_ids));
+                continue;
+            }
             section.resize(section.len().next_multiple_of(8), 0);
             match feature {
                 features::TRACING_DATA if is_pipe => {
@@ -70,22 +86,20 @@ impl Writer {
                     bytes.extend(section);
                 }
                 features::TRACING_DATA => Extension::Formats(&section).write(&mut bytes),
-                features::BUILD_ID => {
-                    features.build_ids.iter().filter(|_| is_pipe).for_each(|entry| entry.write(&mut bytes))
-                }
                 _ if section.len() + 8 <= MAX_BODY_BYTES => {
                     put_record(&mut bytes, kind::FEATURE, 0, |out| out.put(feature).extend(section))
                 }
                 _ => {}
             }
         }
+        bytes.extend([std::mem::take(&mut stored.prologue), build_ids].concat());
         file.write_all(&bytes)?;
         let writer = Self {
             file,
             is_pipe,
-            events,
-            encoder: features.zstd_level.map(Encoder::new).transpose()?,
-            features,
+            stored,
+            zstd_level,
+            encoder: zstd_level.map(Encoder::new).transpose()?,
             packed: Vec::new(),
             attrs_start,
             data_start,
@@ -119,13 +133,21 @@ impl Writer {
         self.write_header(0)
     }
 
-    /// Adds the feature sections after the last flush, and returns the size of the file.
-    pub fn finish(self) -> io::Result<u64> {
+    /// Adds the feature sections after the last flush, with those of `late` that have a value, and returns
+    /// the size of the file.
+    pub fn finish(mut self, late: &Features) -> io::Result<u64> {
         if self.is_pipe {
             return Ok(self.data_end);
         }
         let ratio = self.unpacked_bytes / (self.data_end - self.data_start).max(1);
-        let sections = self.features.sections(&self.events, ratio as u32);
+        let mut sections = std::mem::take(&mut self.stored.sections);
+        sections.extend(late.sections());
+        sections.extend(
+            self.zstd_level
+                .map(|level| (features::COMPRESSED, features::describe_compression(level, ratio as u32))),
+        );
+        // The header has room for more, which no perf uses yet.
+        sections.retain(|&feature, _| feature < 64);
         let (mut table, mut bodies, mut present) = (Vec::new(), Vec::<u8>::new(), 0);
         for (feature, section) in &sections {
             let offset = self.data_end + (16 * sections.len() + bodies.len()) as u64;
@@ -133,7 +155,6 @@ impl Writer {
             bodies.extend(section);
             present |= 1 << feature;
         }
-        const { assert!(features::COMPRESSED < 64, "our features fit the first word") };
         table.extend(bodies);
         // A write that failed may have left part of a record.
         if self.file.metadata()?.len() > self.data_end {
@@ -149,7 +170,11 @@ impl Writer {
             return Ok(());
         }
         let mut header = Vec::new();
-        header.put([MAGIC, FILE_HEADER_BYTES, Attr::STORED_BYTES as u64 + 16]);
+        header.put([
+            MAGIC,
+            FILE_HEADER_BYTES,
+            self.stored.attrs.first().map_or(0, |(attr, _)| attr.len() as u64) + 16,
+        ]);
         header.put([self.attrs_start, self.data_start - self.attrs_start]);
         header.put([self.data_start, self.data_end - self.data_start]);
         header.put([0u64; 2]).put([features, 0, 0, 0]);

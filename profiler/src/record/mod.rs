@@ -112,7 +112,6 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     let features = Features {
         version: Some(concat!("prof ", env!("CARGO_PKG_VERSION")).to_owned()),
         command_line: std::env::args_os().map(|word| printable(word.as_bytes()).into_owned()).collect(),
-        zstd_level,
         formats: session
             .specs
             .iter()
@@ -135,8 +134,9 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         starts_on_exec: session.starts_on_exec,
         site_events: session.site_events(),
     };
-    let writer = Writer::create(output.file()?, output.is_pipe(), plan.events(), features)
-        .context(cannot_write.clone())?;
+    let writer =
+        Writer::create(output.file()?, output.is_pipe(), features.stored(&plan.events()), zstd_level)
+            .context(cannot_write.clone())?;
     let (layout, tables) = (session.layout(), session.tables.take());
     live.start(&mut session, limits)?;
     child.as_mut().map(Child::release).transpose()?;

@@ -2,7 +2,8 @@
 
 use std::fmt;
 use std::fs::File;
-use std::io::Seek;
+use std::io::{IsTerminal, Seek};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -22,17 +23,33 @@ pub struct Output {
 
 impl Output {
     pub fn create(path: &Path) -> Result<Self> {
+        let is_own = |about: &std::fs::Metadata| {
+            about.uid() == 0 || about.uid() == rustix::process::geteuid().as_raw()
+        };
+        if path == Path::new("-") || path == Path::new("/dev/stdout") {
+            ensure!(
+                !std::io::stdout().is_terminal(),
+                "a recording is no text for a terminal: send it into a pipe, or name a file with -o"
+            );
+            return Ok(Self::stream(std::io::stdout().as_fd().try_clone_to_owned()?.into()));
+        } else if path.metadata().is_ok_and(|about| about.file_type().is_fifo() && is_own(&about))
+            && path.symlink_metadata().is_ok_and(|about| is_own(&about))
+        {
+            return Ok(Self::stream(
+                File::options()
+                    .write(true)
+                    .open(path)
+                    .with_context(|| format!("cannot write to {}", printable_path(path)))?,
+            ));
+        }
         // It is the file behind a link that makes way, never the link.
         let target = if path.is_symlink() { path.canonicalize().ok() } else { None };
         let (given, path) = (path, target.as_deref().unwrap_or(path));
         let create = || {
             // Another user may have laid the link, to have root replace any file.
-            let owner =
-                given.symlink_metadata().ok().filter(|about| about.is_symlink()).map(|about| about.uid());
             let is_trusted =
-                owner.is_none_or(|owner| owner == 0 || owner == rustix::process::geteuid().as_raw());
+                !given.is_symlink() || given.symlink_metadata().is_ok_and(|about| is_own(&about));
             ensure!(is_trusted && !path.is_symlink(), "it is another user's link, or leads to no file");
-            ensure!(path != Path::new("-"), "prof does not record to a pipe: name a file");
             match path.metadata().map(|about| about.file_type()) {
                 Ok(kind) if kind.is_char_device() => Ok((File::options().write(true).open(path)?, None)),
                 Ok(kind) if !kind.is_file() => anyhow::bail!("it is not a regular file"),
@@ -72,11 +89,11 @@ impl Output {
         self.is_pipe
     }
 
-    pub(super) fn file(&self) -> Result<File> {
+    pub fn file(&self) -> Result<File> {
         Ok(self.file.try_clone()?)
     }
 
-    pub(super) fn publish(&mut self) -> Result<()> {
+    pub fn publish(&mut self) -> Result<()> {
         let (Some(draft), Some(path)) = (self.draft.take(), &self.path) else { return Ok(()) };
         if path.symlink_metadata().is_ok_and(|about| about.len() > 0) {
             let old = path.with_added_extension("old");

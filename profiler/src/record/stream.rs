@@ -14,6 +14,7 @@ use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::snapshot;
 use crate::machine::Machine;
 use crate::perfdata::cursor::Words;
+use crate::perfdata::features::Features;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record};
 use crate::perfdata::sample::{Sample, context};
 use crate::perfdata::writer::{self, Writer};
@@ -50,6 +51,8 @@ pub struct Stream {
     /// What follows the names that it needs.
     records: Vec<u8>,
     writer: Writer,
+    /// What only the end can tell.
+    late: Features,
 }
 
 impl Stream {
@@ -66,6 +69,7 @@ impl Stream {
             chain: Vec::new(),
             records: Vec::new(),
             writer,
+            late: Features::default(),
         }
     }
 
@@ -155,7 +159,7 @@ impl Stream {
             (stack.map(|_| Words::native(&self.chain)), stack.map_or(End::Unchecked, |stack| stack.end));
         Record::Sample(Sample { chain, end: Some(end), ..sample }).write(origin, &mut self.records);
         self.account.quality.add_sample(end);
-        let [_, last] = self.writer.features.sample_times.get_or_insert([origin.time; 2]);
+        let [_, last] = self.late.sample_times.get_or_insert([origin.time; 2]);
         *last = origin.time.max(*last);
     }
 
@@ -206,7 +210,7 @@ impl Stream {
         for id in self.names.sampled_images() {
             let image = &self.machine.images[id];
             let Some(build) = self.machine.images.build_id_entry(image) else { continue };
-            self.writer.features.build_ids.push(build);
+            self.late.build_ids.push(build);
             if let Some((cache, file)) =
                 cache.as_ref().zip(self.files.get(id).filter(|file| file.elf.is_intact()))
             {
@@ -217,7 +221,7 @@ impl Stream {
             log::info!("not all sampled files are in the build-id cache: {error:#}");
         }
         account.kernel_problem = self.kernel.problem();
-        let finished = self.writer.finish().map(|bytes| account.file_bytes = bytes);
+        let finished = self.writer.finish(&self.late).map(|bytes| account.file_bytes = bytes);
         (account, finished)
     }
 }

@@ -1,36 +1,33 @@
 //! Plays a recording back: its records in order, through the machine, into samples with interned stacks.
 
 mod contention;
+pub mod copies;
 mod filter;
 mod switches;
-mod tables;
 mod unnamed;
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
-use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
+use hashbrown::HashMap;
 use profiler_common::step::End;
 
+use self::copies::{Copies, Unwound, has_copies};
 pub use self::filter::{Filter, TimeRanges};
-use self::tables::Tables;
 use self::unnamed::UnnamedTally;
-use crate::analysis::{Hit, RawStack, StackList, Stacks};
+use crate::analysis::{Hit, RawStack, Selection, StackId, StackList, Stacks};
 use crate::binary::Locator;
-use crate::machine::{AddressSpace, CommId, ImageId, Machine};
+use crate::machine::{CommId, ImageId, Machine};
+use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
-use crate::perfdata::order::Batch;
-use crate::perfdata::reader::{Metadata, Reader, Summary};
-use crate::perfdata::record::{BuildIdEntry, Origin, Record};
+use crate::perfdata::reader::{Batches, Metadata, Reader, Summary};
+use crate::perfdata::record::{BuildIdEntry, Origin, Record, kind};
 use crate::perfdata::sample::Sample;
-use crate::perfdata::sys::{PERF_SAMPLE_BRANCH_CALL_STACK, PERF_SAMPLE_REGS_USER, PERF_SAMPLE_STACK_USER};
-use crate::progress;
+use crate::perfdata::sys::{PERF_SAMPLE_BRANCH_CALL_STACK, PERF_SAMPLE_READ};
 use crate::quality::Quality;
 use crate::symbols::{Detail, KernelFiles, RecordedKernel, Symbolizer};
 use crate::text::count;
-use crate::unwind::StackCopy;
 
 /// A recording, and how to call it in messages.
 pub struct Input {
@@ -53,6 +50,29 @@ pub enum Item {
     Lost { origin: Origin, comm: CommId, count: u64 },
 }
 
+/// One record, for a reader that needs more than its item.
+pub struct Step<'a> {
+    /// A sample that has read several counters makes a step for each.
+    pub item: Option<Item>,
+    pub origin: Origin,
+    pub record: &'a Record<'a>,
+    pub bytes: &'a [u8],
+    pub metadata: &'a Metadata,
+    pub machine: &'a mut Machine,
+    /// The addresses of the item's stack.
+    pub addresses: &'a RawStack,
+    stacks: &'a mut Stacks,
+}
+
+impl Step<'_> {
+    /// The source and the target of each of a sample's branches, as if they were a stack.
+    pub fn branch_sites(&mut self) -> Option<StackId> {
+        let Record::Sample(sample) = self.record else { return None };
+        let ends = sample.branch_list().flat_map(|branch| [branch.from, branch.to]);
+        (sample.branches.len() > 0).then(|| self.stacks.intern_places(self.machine, &self.origin, ends))
+    }
+}
+
 pub struct Replay {
     pub metadata: Metadata,
     pub machine: Machine,
@@ -62,13 +82,13 @@ pub struct Replay {
     name: String,
     filter: filter::Checked,
     max_frames: usize,
-    tables: Tables,
+    copies: Copies,
+    /// By id and thread, the last value of each counter that samples read.
+    counters: HashMap<(u64, u32), u64>,
     unnamed: UnnamedTally,
     damaged_records: u64,
     raw: RawStack,
-    batches: Receiver<Batch>,
-    used: Sender<Batch>,
-    reader: JoinHandle<Summary>,
+    batches: Batches,
 }
 
 impl Input {
@@ -81,11 +101,8 @@ impl Replay {
     /// The file is read, unpacked and ordered on a thread of its own.
     pub fn start(input: Input, options: Options) -> Result<Self> {
         let Options { filter, mut locator, kernel_files, detail, max_frames } = options;
-        let (name, size) = (
-            input.name.clone(),
-            input.file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len()),
-        );
-        let mut reader = input.open()?;
+        let name = input.name.clone();
+        let reader = input.open()?;
         let metadata = reader.metadata.clone();
         let mut machine = Machine::default();
         metadata.features.build_ids.iter().for_each(|entry| machine.images.add_build_id(entry));
@@ -93,17 +110,6 @@ impl Replay {
         (locator.same_kernel, locator.recorded_at) = (kernel.looks_like_running, metadata.modified);
         let filter = filter.checked(&metadata).with_context(|| format!("cannot filter {name}"))?;
 
-        let ((ready, batches), (used, spares)) = (sync_channel(2), channel());
-        let reader = std::thread::spawn(move || {
-            let bar = progress::bytes("reading", size);
-            while let Some(batch) = reader.next_batch(spares.try_recv().unwrap_or_default()) {
-                bar.set_position(reader.offset());
-                if ready.send(batch).is_err() {
-                    break;
-                }
-            }
-            reader.finish()
-        });
         Ok(Self {
             metadata,
             machine,
@@ -113,13 +119,12 @@ impl Replay {
             name,
             filter,
             max_frames: max_frames.unwrap_or(usize::MAX),
-            tables: Tables::default(),
+            copies: Copies::default(),
+            counters: HashMap::new(),
             unnamed: UnnamedTally::default(),
             damaged_records: 0,
             raw: RawStack::default(),
-            batches,
-            used,
-            reader,
+            batches: reader.spawn(),
         })
     }
 
@@ -134,33 +139,107 @@ impl Replay {
         &mut self,
         mut take: impl FnMut(Option<Item>, &Record, &mut Machine),
     ) -> bool {
-        let Ok(batch) = self.batches.recv() else { return false };
-        for (_, bytes) in batch.iter() {
+        self.advance_fully(|step| take(step.item, step.record, step.machine))
+    }
+
+    #[inline]
+    pub fn advance_fully(&mut self, mut take: impl FnMut(Step)) -> bool {
+        let Some(batch) = self.batches.next() else { return false };
+        let mut records = batch.iter().map(|(_, bytes)| bytes);
+        while let (rest, Some(bytes)) = (records.clone(), records.next()) {
             let Some((origin, record)) = self.metadata.events.parse(bytes) else {
                 self.damaged_records += 1;
                 continue;
             };
-            let item = match &record {
-                Record::Sample(sample) => self.hit(origin, sample).map(Item::Sample),
-                Record::Extension(Extension::Names { path, file, functions }) => {
-                    self.symbolizer.embed(path, *file, functions);
-                    None
-                }
-                _ => {
-                    self.machine.apply(origin.time, &record);
-                    self.quality.add_record(&record);
-                    if let Record::Lost(count) = record {
-                        Some(Item::Lost { origin, comm: self.machine.comm(origin.tid), count })
-                    } else {
-                        None
-                    }
-                }
+            let mut step = |replay: &mut Self, item| {
+                let Self { metadata, machine, raw, stacks, .. } = replay;
+                take(Step {
+                    item,
+                    origin,
+                    record: &record,
+                    bytes,
+                    metadata,
+                    machine,
+                    addresses: raw,
+                    stacks,
+                });
             };
-            take(item, &record, &mut self.machine);
+            let Record::Sample(sample) = &record else {
+                let item = self.apply(origin, &record);
+                step(self, item);
+                continue;
+            };
+            let attr = &self.metadata.events[origin.event].attr;
+            let (has_counters, needs_copy) =
+                (attr.samples(PERF_SAMPLE_READ), self.max_frames > 1 && has_copies(attr));
+            let unwound = needs_copy
+                .then(|| self.copies.next(rest, &self.metadata, &self.machine, self.symbolizer.locator()));
+            let hit = self.hit(origin, sample, unwound);
+            if !has_counters {
+                step(self, hit.map(Item::Sample));
+                continue;
+            }
+            for (event, period) in self.counted(origin, sample, bytes) {
+                step(
+                    self,
+                    hit.map(|hit| Item::Sample(Hit { origin: Origin { event, ..origin }, period, ..hit })),
+                );
+            }
         }
-        // The reader may be done.
-        let _ = self.used.send(batch);
+        drop(records);
+        self.batches.give_back(batch);
         true
+    }
+
+    /// Plays about `count` records, or what a pipe has ready, and gives their stacks with their names.
+    /// Also says whether more follow.
+    pub fn stretch(&mut self, count: usize, mut take: impl FnMut(Step)) -> (StackList, bool) {
+        let mut taken = 0;
+        loop {
+            let has_more = self.advance_fully(|step| {
+                taken += 1;
+                take(step)
+            });
+            if !has_more || taken >= count || (taken > 0 && self.batches.would_wait()) {
+                return (self.take_stacks(), has_more);
+            }
+        }
+    }
+
+    /// By its thread and its innermost function.
+    pub fn is_selected(&self, selection: &Selection, hit: &Hit, stacks: &StackList) -> bool {
+        let names = &self.symbolizer.names;
+        let leaf = || names.function(names.outer_frame(stacks.get(hit.stack)[0]).function);
+        selection.is_empty()
+            || (selection.has_comm(hit.comm, &self.machine) && selection.has_function(leaf(), &self.machine))
+    }
+
+    fn apply(&mut self, origin: Origin, record: &Record) -> Option<Item> {
+        if let Record::Extension(Extension::Names { path, file, functions }) = record {
+            self.symbolizer.embed(path, *file, functions);
+        }
+        self.machine.apply(origin.time, record);
+        self.quality.add_record(record);
+        if let Record::Lost(count) = *record {
+            Some(Item::Lost { origin, comm: self.machine.comm(origin.tid), count })
+        } else {
+            None
+        }
+    }
+
+    /// Each event that a sample has read, with what it has counted since its last one, if anything.
+    fn counted(&mut self, origin: Origin, sample: &Sample, bytes: &[u8]) -> Vec<(usize, u64)> {
+        let events = &self.metadata.events;
+        let attr = &events[origin.event].attr;
+        // An inherited event gives each thread's own count.
+        let thread = if attr.has(flag::INHERIT) { origin.tid } else { 0 };
+        let since = |(id, value): (u64, u64)| {
+            let before =
+                self.counters.insert((id, thread), value).filter(|&before| before <= value).unwrap_or(0);
+            Some((events.with_id(id).unwrap_or(origin.event), value - before))
+                .filter(|&(_, period)| period > 0)
+        };
+        sample.counters(bytes, attr, events.swapped).into_iter().filter_map(since).collect()
     }
 
     /// Plays all that is left, and gives its stacks, symbolized.
@@ -174,29 +253,16 @@ impl Replay {
     }
 
     #[inline]
-    fn hit(&mut self, origin: Origin, sample: &Sample) -> Option<Hit> {
+    fn hit(&mut self, origin: Origin, sample: &Sample, unwound: Option<Unwound>) -> Option<Hit> {
         let comm = self.machine.comm(origin.tid);
         if !self.filter.accepts(&origin) {
             return None;
         }
         let attr = &self.metadata.events[origin.event].attr;
-        let empty = AddressSpace::default;
         let mut end = sample.end.unwrap_or(End::Unchecked);
         self.raw.user.clear();
-        if self.max_frames > 1 && attr.samples(PERF_SAMPLE_REGS_USER) && attr.samples(PERF_SAMPLE_STACK_USER)
-        {
-            let space = self.machine.space(origin.pid).cloned().unwrap_or_else(empty);
-            let is_x86 = self.metadata.features.arch.as_ref().is_none_or(|arch| arch == "x86_64");
-            end = match StackCopy::of_sample(sample)
-                .and_then(|copy| if is_x86 { Ok(copy) } else { Err(End::UnsupportedAbi) })
-            {
-                Ok(copy) if copy.is_of_previous_program(sample.in_kernel, &space) => End::NoUserStack,
-                Ok(copy) => copy.unwind(
-                    &mut self.tables.code(&space, &self.machine.images, self.symbolizer.locator()),
-                    &mut self.raw.user,
-                ),
-                Err(end) => end,
-            };
+        if let Some(unwound) = unwound {
+            (self.raw.user, end) = unwound;
         } else if attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) != 0 {
             self.raw.user.extend(sample.branch_call_stack());
         }
@@ -212,14 +278,7 @@ impl Replay {
         kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
         user.truncate(self.max_frames - kernel.len());
         let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);
-        Some(Hit {
-            origin,
-            comm,
-            stack,
-            ip: sample.ip,
-            address: sample.address.unwrap_or(0),
-            period: sample.period,
-        })
+        Some(Hit { origin, comm, stack, ip: sample.ip, period: sample.period })
     }
 
     /// Plays all that is left, and gives the images that its stacks pass through.
@@ -238,8 +297,9 @@ impl Replay {
         let sampled = self.sampled_images();
         let images = &self.machine.images;
         let chosen = images.iter().filter(|(id, _)| !only_sampled || sampled.contains(id));
-        let mut builds: Vec<_> = chosen.filter_map(|(_, image)| images.build_id_entry(image)).collect();
-        builds.dedup();
+        let (mut builds, mut seen): (Vec<_>, _) =
+            (chosen.filter_map(|(_, image)| images.build_id_entry(image)).collect(), BTreeSet::new());
+        builds.retain(|build| seen.insert((build.id, build.path.clone())));
         builds
     }
 
@@ -252,18 +312,32 @@ impl Replay {
 
     /// Tells the user, once, all that was wrong or missing.
     pub fn finish(self) -> Summary {
-        drop(self.batches);
-        let summary = self.reader.join().expect("the reader does not panic");
-        let name = &self.name;
-        let damaged = (self.damaged_records > 0)
-            .then(|| format!("{name} has {}, left out", count(self.damaged_records, "damaged record")));
-        let problems = (summary.damage.iter().map(|damage| format!("{name} {damage}")).chain(damaged))
+        let summary = self.batches.finish();
+        let problems = (problems_of_file(&self.name, &summary, self.damaged_records).into_iter())
             .chain(self.quality.problems())
             .chain(self.symbolizer.kernel.refusal(&self.machine.images))
             .chain(self.unnamed.summary(&self.machine.images, self.quality.samples));
         problems.for_each(|problem| log::warn!("{problem}"));
         // Freeing each of these takes longer than the exit that follows.
-        std::mem::forget((self.symbolizer, self.stacks, self.tables));
+        std::mem::forget((self.symbolizer, self.stacks, self.copies));
         summary
     }
+}
+
+/// One warning at most for a file that is damaged, and a note for what it holds that is skipped.
+pub fn problems_of_file(name: &str, summary: &Summary, damaged_records: u64) -> Vec<String> {
+    let records =
+        (damaged_records > 0).then(|| format!("has {}, left out", count(damaged_records, "damaged record")));
+    let damage: Vec<_> = records.into_iter().chain(summary.damage.clone()).collect();
+    let traces = summary.counts.get(&kind::AUXTRACE).map(|&records| {
+        format!(
+            "{name} has {} of a hardware trace, which prof skips: perf can decode them",
+            count(records, "record")
+        )
+    });
+    (!damage.is_empty())
+        .then(|| format!("{name} {}", damage.join(", and ")))
+        .into_iter()
+        .chain(traces)
+        .collect()
 }

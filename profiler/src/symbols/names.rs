@@ -83,6 +83,8 @@ pub struct Function {
     pub in_kernel: bool,
     /// The offset at which it starts, unless it is inlined.
     pub start: u64,
+    /// Zero where it is not known.
+    pub size: u64,
 }
 
 impl Function {

@@ -35,6 +35,7 @@ pub struct RawFrame<'a> {
     pub naming: Naming,
     pub symbol: std::borrow::Cow<'a, [u8]>,
     pub start: u64,
+    pub size: u64,
     pub line: Option<(std::borrow::Cow<'a, [u8]>, u32)>,
 }
 
@@ -151,9 +152,13 @@ impl Resolver {
         let mut outer = match function {
             Ok(found) if found.has_name() => match padded(&found.name).filter(|_| site.in_kernel) {
                 Some(name) => RawFrame::named(name.to_vec().into(), found.start.wrapping_add(found.size)),
-                None => RawFrame::named(found.name, found.start),
+                None => RawFrame { size: found.size, ..RawFrame::named(found.name, found.start) },
             },
-            Ok(bounds) => RawFrame { naming: Naming::Bounds, ..RawFrame::named(bounds.name, bounds.start) },
+            Ok(bounds) => RawFrame {
+                naming: Naming::Bounds,
+                size: bounds.size,
+                ..RawFrame::named(bounds.name, bounds.start)
+            },
             Err(cause) => RawFrame {
                 naming: Naming::Address(cause),
                 ..RawFrame::named(Default::default(), site.offset)
@@ -183,7 +188,7 @@ impl Resolver {
             levels.pop().and_then(|level| level.function).filter(|_| outer.naming != Naming::Symbol)
         {
             let start = if outer.naming == Naming::Bounds { outer.start } else { offset };
-            outer = RawFrame { line: outer.line, ..RawFrame::named(name.into(), start) };
+            outer = RawFrame { line: outer.line, size: outer.size, ..RawFrame::named(name.into(), start) };
         }
         if lines && dwarf.is_none() {
             let line = files.functions().go.as_ref().and_then(|go| go.line(address));
@@ -194,6 +199,7 @@ impl Resolver {
                 naming: Naming::Inlined,
                 symbol: level.function?.into(),
                 start: 0,
+                size: 0,
                 line: convert(level.line),
             })
         });
@@ -224,7 +230,7 @@ impl Resolver {
 
 impl<'a> RawFrame<'a> {
     fn named(symbol: std::borrow::Cow<'a, [u8]>, start: u64) -> Self {
-        Self { naming: Naming::Symbol, symbol, start, line: None }
+        Self { naming: Naming::Symbol, symbol, start, size: 0, line: None }
     }
 }
 

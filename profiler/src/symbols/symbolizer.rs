@@ -107,7 +107,7 @@ impl Symbolizer {
 
         let unmapped = |&index: &usize| {
             let naming = Naming::Address(Unnamed::Unmapped);
-            RawFrame { naming, symbol: Cow::default(), start: sites[index].offset, line: None }
+            RawFrame { naming, symbol: Cow::default(), start: sites[index].offset, size: 0, line: None }
         };
         resolved.push((&unnamed, unnamed.iter().map(unmapped).collect()));
         let (known_functions, mut symbols) = (names.functions.len(), Vec::new());
@@ -147,7 +147,7 @@ impl Numbers {
         frame: RawFrame<'a>,
         symbols: &mut Vec<Cow<'a, [u8]>>,
     ) {
-        let RawFrame { naming, symbol, start, line } = frame;
+        let RawFrame { naming, symbol, start, size, line } = frame;
         let next = FunctionId(names.functions.len() as u32);
         let function = *match naming {
             Naming::Inlined => {
@@ -162,6 +162,7 @@ impl Numbers {
                 image: site.image,
                 in_kernel: site.in_kernel,
                 start,
+                size,
             });
             symbols.push(symbol);
         }

@@ -51,8 +51,8 @@ pub enum Expression {
 /// The names of a number's values or, with a separator, of its bits.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Names {
-    separator: Option<String>,
-    names: Vec<(u64, String)>,
+    pub separator: Option<String>,
+    pub names: Vec<(u64, String)>,
 }
 
 pub enum Operand<'a> {
@@ -61,10 +61,6 @@ pub enum Operand<'a> {
 }
 
 impl Names {
-    pub fn number_of(&self, name: &str) -> Option<u64> {
-        self.names.iter().find(|(_, own)| own == name).map(|&(number, _)| number)
-    }
-
     pub fn name_of(&self, number: u64) -> Option<String> {
         let Some(separator) = self.separator.as_ref().filter(|_| number != 0) else {
             return self.names.iter().find(|(value, _)| *value == number).map(|(_, name)| name.clone());

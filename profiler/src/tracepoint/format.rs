@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::expression::Names;
 use super::print::{Notation, PrintFormat};
 use crate::perfdata::cursor::Cursor;
 use crate::text::{printable, until_nul};
@@ -105,6 +106,10 @@ impl Field {
 
     pub fn is_common(&self) -> bool {
         self.name.starts_with("common_")
+    }
+
+    fn is_own(&self) -> bool {
+        !self.is_common() && self.name != FAULTS_FIELD
     }
 
     pub fn is_float(&self) -> bool {
@@ -242,10 +247,19 @@ impl Format {
 
     /// The value that the format calls `name` in this field.
     pub fn number_named(&self, field: &Field, name: &str) -> Option<u64> {
+        self.names_of(field)?.names.iter().find(|(_, own)| own == name).map(|&(number, _)| number)
+    }
+
+    pub fn names_of(&self, field: &Field) -> Option<&Names> {
         match &self.notations[self.fields.iter().position(|own| own == field)?] {
-            Notation::Names(names) => names.number_of(name),
+            Notation::Names(names) => Some(names),
             _ => None,
         }
+    }
+
+    /// Without those that every event has.
+    pub fn own_fields(&self) -> impl Iterator<Item = &Field> {
+        self.fields.iter().filter(|field| field.is_own())
     }
 
     pub fn full_name(&self) -> String {
@@ -263,11 +277,7 @@ impl Format {
 
     /// The event's own fields, as far as the record has them.
     pub fn values<'a>(&'a self, raw: &'a [u8]) -> impl Iterator<Item = (&'a str, Value<'a>)> {
-        let own = self
-            .fields
-            .iter()
-            .zip(&self.notations)
-            .filter(|(field, _)| !field.is_common() && field.name != FAULTS_FIELD);
+        let own = self.fields.iter().zip(&self.notations).filter(|(field, _)| field.is_own());
         own.filter_map(|(field, notation)| Some((field.name.as_str(), self.value(field, notation, raw)?)))
     }
 

@@ -2,14 +2,12 @@
 
 use std::io::{self, Write};
 
-use crate::perfdata::attr::{Attr, flag};
+use super::events::attributes;
+use super::records;
 use crate::perfdata::events::Event;
 use crate::perfdata::reader::Metadata;
 use crate::perfdata::record::kind;
 use crate::replay::{Item, Replay};
-
-const SAMPLE_FIELDS: &str = "IP TID TIME ADDR READ CALLCHAIN ID CPU PERIOD STREAM_ID RAW BRANCH_STACK REGS_USER STACK_USER \
-    WEIGHT DATA_SRC IDENTIFIER TRANSACTION REGS_INTR PHYS_ADDR AUX CGROUP DATA_PAGE_SIZE CODE_PAGE_SIZE WEIGHT_STRUCT";
 
 pub fn write_header(metadata: &Metadata, out: &mut dyn Write) -> io::Result<()> {
     let features = &metadata.features;
@@ -27,6 +25,7 @@ pub fn write_header(metadata: &Metadata, out: &mut dyn Write) -> io::Result<()> 
         ("nrcpus online", features.cpus.map(|[_, online]| online.to_string())),
         ("nrcpus avail", features.cpus.map(|[available, _]| available.to_string())),
         ("cpudesc", features.cpu_description.clone()),
+        ("cpuid", features.cpu_id.clone()),
         ("total memory", features.memory_kib.map(|kib| format!("{kib} kB"))),
         ("cmdline", Some(features.command_line.join(" ")).filter(|line| !line.is_empty())),
     ];
@@ -47,37 +46,20 @@ pub fn write_header(metadata: &Metadata, out: &mut dyn Write) -> io::Result<()> 
     writeln!(out, "# ========\n#")
 }
 
-fn describe(Event { attr, name, .. }: &Event) -> String {
-    let Attr { kind, size, config, sample_period, .. } = attr;
-    let fields: Vec<_> = SAMPLE_FIELDS
-        .split(' ')
-        .zip(0..)
-        .filter(|(_, bit)| attr.samples(1 << bit))
-        .map(|(name, _)| name)
-        .collect();
-    let flags = [
-        ("inherit", flag::INHERIT),
-        ("exclude_user", flag::EXCLUDE_USER),
-        ("exclude_kernel", flag::EXCLUDE_KERNEL),
-        ("freq", flag::FREQ),
-    ];
-    let flags: String =
-        flags.iter().filter(|(_, flag)| attr.has(*flag)).map(|(name, _)| format!(", {name} = 1")).collect();
-    format!(
-        "name = {name}, type = {kind}, size = {size}, config = {config:#x}, {{ sample_period, sample_freq }} = {sample_period}, \
-         sample_type = {}{flags}, precise_ip = {}",
-        fields.join("|"),
-        attr.precise_ip(),
-    )
+fn describe(event: &Event) -> String {
+    attributes(&event.attr)
+        .fold(format!("name = {}", event.name), |line, (name, value)| format!("{line}, {name} = {value}"))
 }
 
-pub fn write_stats(mut replay: Replay, out: &mut dyn Write) -> io::Result<()> {
+/// With `dumps`, each record comes first.
+pub fn write_stats(mut replay: Replay, dumps: bool, out: &mut dyn Write) -> io::Result<()> {
     let mut samples: Vec<_> = replay.metadata.events.iter().map(|event| (event.name.clone(), 0u64)).collect();
-    while replay.advance(|item| {
-        if let Item::Sample(hit) = item {
+    records::for_each(&mut replay, |step| {
+        if let Some(Item::Sample(hit)) = step.item {
             samples[hit.origin.event].1 += 1
         }
-    }) {}
+        if dumps { records::dump(step, out) } else { Ok(()) }
+    })?;
     let summary = replay.finish();
     let total: u64 = summary.counts.values().sum();
     writeln!(out, "\nAggregated stats:\n{:>16} events: {total:10}", "TOTAL")?;

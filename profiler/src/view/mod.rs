@@ -1,18 +1,23 @@
 //! Shows a recording as text or as a picture.
 
+pub mod branches;
 pub mod call_graph;
 mod calls;
+pub mod events;
 pub mod flamegraph;
 pub mod header;
 pub mod lock_tables;
 pub mod locks;
+pub mod records;
 pub mod report;
+pub mod sample_fields;
 pub mod sched;
 pub mod script;
 pub mod script_fields;
 pub mod stat;
 mod syscall;
 mod table;
+pub mod tasks;
 pub mod trace;
 
 use crate::symbols::{Line, Names};

@@ -31,9 +31,22 @@ pub struct Report {
     pub call_graph: Style,
     pub inlined: bool,
     pub sample_counts: bool,
+    pub periods: bool,
+    /// The columns of numbers, if the user has chosen them.
+    pub numbers: Option<Vec<Number>>,
+    pub hides_unnamed: bool,
+    pub full_paths: bool,
     pub percent_limit: Option<f64>,
     pub separator: Option<String>,
     pub quiet: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Number {
+    Children,
+    Own,
+    Samples,
+    Period,
 }
 
 /// The table of one event, as it is to be shown.
@@ -152,6 +165,9 @@ impl Page<'_> {
             TableOptions { columns: &report.columns, children: self.children, selection: &report.selection };
         let mut rows = Table::new(tree, self.names, self.machine, &options).rows;
         rows.retain(|row| row.with_children.percent_of(self.total) >= report.percent_limit.unwrap_or(0.0));
+        rows.retain(|row| {
+            !report.hides_unnamed || self.names.function(row.frame.function).unnamed().is_none()
+        });
         let cells: Vec<Vec<Cow<str>>> = rows.par_iter().map(|row| self.cells(row)).collect();
         let titles = self.titles();
         let numbers = titles.len() - self.columns.len();
@@ -204,26 +220,43 @@ impl Page<'_> {
         Ok(())
     }
 
+    fn numbers(&self) -> impl Iterator<Item = Number> {
+        let report = self.report;
+        let chosen = report
+            .numbers
+            .clone()
+            .unwrap_or(vec![Number::Children, Number::Own])
+            .into_iter()
+            .filter(|&number| self.children || number != Number::Children);
+        let added = [(report.sample_counts, Number::Samples), (report.periods, Number::Period)].into_iter();
+        chosen.chain(
+            added
+                .filter(|(is_added, number)| {
+                    *is_added && !report.numbers.iter().flatten().any(|own| own == number)
+                })
+                .map(|(_, number)| number),
+        )
+    }
+
     fn titles(&self) -> Vec<&'static str> {
-        let mut titles = if self.children { vec!["Children", "    Self"] } else { vec!["Overhead"] };
-        titles.extend(self.report.sample_counts.then_some("     Samples"));
-        titles.extend(self.columns.iter().map(|column| match column {
-            Column::Comm => "Command",
-            Column::Pid => "    Pid:Command",
-            Column::Tid => "    Tid:Command",
-            Column::Cpu => "CPU",
-            Column::File => "Shared Object",
-            Column::Function => "Symbol",
-            Column::Line => "Source:Line",
-        }));
-        titles
+        let numbers = self.numbers().map(|number| match number {
+            Number::Children => "Children",
+            Number::Own if self.children => "    Self",
+            Number::Own => "Overhead",
+            Number::Samples => "     Samples",
+            Number::Period => "      Period",
+        });
+        numbers.chain(self.columns.iter().map(|column| column.title())).collect()
     }
 
     fn cells(&self, row: &Row) -> Vec<Cow<'_, str>> {
-        let weights = self.children.then_some(row.with_children).into_iter().chain([row.own]);
-        let mut cells: Vec<Cow<str>> =
-            weights.map(|weight| format!("{:.2}%", weight.percent_of(self.total)).into()).collect();
-        cells.extend(self.report.sample_counts.then(|| row.own.samples.to_string().into()));
+        let numbers = self.numbers().map(|number| match number {
+            Number::Children => format!("{:.2}%", row.with_children.percent_of(self.total)),
+            Number::Own => format!("{:.2}%", row.own.percent_of(self.total)),
+            Number::Samples => row.own.samples.to_string(),
+            Number::Period => row.own.period.to_string(),
+        });
+        let mut cells: Vec<Cow<str>> = numbers.map(Cow::from).collect();
         cells.extend(self.columns.iter().map(|&column| self.cell(column, row.group, row.frame)));
         cells
     }
@@ -250,9 +283,9 @@ impl Page<'_> {
                 let suffix = if function.naming == Naming::Inlined { " (inlined)" } else { "" };
                 format!("[{}] {}{suffix}", if function.in_kernel { 'k' } else { '.' }, function.name).into()
             }
-            Column::Line => frame
-                .line
-                .map_or((&*function.name).into(), |line| source_line(self.names, line, false).into()),
+            Column::Line => frame.line.map_or((&*function.name).into(), |line| {
+                source_line(self.names, line, self.report.full_paths).into()
+            }),
         }
     }
 

@@ -7,13 +7,13 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use anyhow::Result;
 
 use super::script_fields::{self, Field, FieldChoice, Fields};
-use super::source_line;
+use super::{records, sample_fields, source_line};
 use crate::analysis::{Hit, Selection, StackList};
-use crate::machine::ImageKind;
-use crate::perfdata::record::{Origin, Record};
+use crate::machine::{CommId, ImageKind};
+use crate::perfdata::record::{Header, Origin, Record};
 use crate::perfdata::sys::PERF_SAMPLE_CALLCHAIN;
-use crate::replay::{Item, Replay};
-use crate::symbols::{Detail, Frame, Naming, SiteId};
+use crate::replay::{Item, Replay, Step};
+use crate::symbols::{Detail, Frame, Naming, RecordedKernel, SiteId};
 use crate::tracepoint::Format;
 
 /// Samples are symbolized this many at a time: enough to keep all cores busy, with bounded memory.
@@ -25,9 +25,27 @@ pub struct Script {
     pub selection: Selection,
     pub stacks: bool,
     pub inlined: bool,
-    pub lost_events: bool,
+    /// The types of the records to show between the samples.
+    pub records: Vec<u32>,
+    pub relative_time: Option<Since>,
     pub nanoseconds: bool,
     pub full_paths: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Since {
+    First,
+    Previous,
+}
+
+/// A sample or another record, with its parts of a stretch's `details`.
+struct Line {
+    origin: Origin,
+    comm: CommId,
+    hit: Option<Hit>,
+    /// A sample's fields before its address, or all that another record says.
+    before: Range<usize>,
+    after: Range<usize>,
 }
 
 /// How the samples of one event are written.
@@ -46,10 +64,9 @@ struct SiteTexts {
     ends: Vec<usize>,
 }
 
-/// Some items, with the threads' names and the sites that are new with them.
+/// Some lines, with the threads' names and the sites that are new with them.
 struct Stretch {
-    /// Each with its part of `details`: the fields of a tracepoint.
-    items: Vec<(Item, Range<usize>)>,
+    lines: Vec<Line>,
     details: Vec<u8>,
     stacks: StackList,
     comms: Vec<String>,
@@ -98,26 +115,42 @@ impl Script {
     }
 
     fn read(&self, replay: &mut Replay, formats: &[EventFormat], ready: SyncSender<Stretch>) {
-        let (mut known_comms, mut known_sites, kernel) = (0, 0, replay.symbolizer.kernel.clone());
+        let (mut known_comms, mut known_sites, kernel, mut base_time) =
+            (0, 0, replay.symbolizer.kernel.clone(), None);
         loop {
-            let (mut items, mut details) = (Vec::new(), Vec::new());
-            while items.len() < ITEMS_AT_ONCE
-                && replay.advance_with_records(|item, record, machine| {
-                    let start = details.len();
-                    if let (Some(Item::Sample(hit)), Record::Sample(sample)) = (&item, record)
-                        && let Some(layout) = &formats[hit.origin.event].layout
-                    {
-                        layout.print(
-                            sample.raw,
-                            &|address| kernel.function_name(address, &machine.images),
-                            &mut details,
-                        );
-                    }
-                    items.extend(item.map(|item| (item, start..details.len())));
-                })
-            {}
-            let (stacks, is_last) = (replay.take_stacks(), items.len() < ITEMS_AT_ONCE);
-            items.retain(|(item, _)| self.shows(item, &stacks, replay));
+            let (mut lines, mut details, mut branches) = (Vec::new(), Vec::new(), Vec::new());
+            let (stacks, has_more) = replay.stretch(ITEMS_AT_ONCE, |mut step| {
+                let line = self.line(&mut step, formats, &kernel, &mut details);
+                if let (Some(line), Record::Sample(sample)) = (&line, step.record)
+                    && formats[line.origin.event].fields.has(Field::NamedBranches)
+                {
+                    branches.extend(
+                        step.branch_sites()
+                            .map(|sites| (lines.len(), sites, sample.branch_list().collect::<Vec<_>>())),
+                    );
+                }
+                lines.extend(line);
+            });
+            for (index, sites, branches) in branches {
+                let (after, start) = (&mut lines[index].after, details.len());
+                details.extend_from_within(after.clone());
+                sample_fields::write_named_branches(stacks.get(sites), &branches, replay, &mut details);
+                *after = start..details.len();
+            }
+            lines
+                .retain(|line| line.hit.is_none_or(|hit| replay.is_selected(&self.selection, &hit, &stacks)));
+            for time in lines
+                .iter_mut()
+                .map(|line| &mut line.origin.time)
+                .filter(|time| self.relative_time.is_some() && **time != 0)
+            {
+                let base = if self.relative_time == Some(Since::First) {
+                    *base_time.get_or_insert(*time)
+                } else {
+                    base_time.replace(*time).unwrap_or(*time)
+                };
+                *time = time.saturating_sub(base);
+            }
             let comms: Vec<_> = replay.machine.comm_names().skip(known_comms).map(str::to_owned).collect();
             let sites = known_sites..replay.symbolizer.names.site_count();
             (known_comms, known_sites) = (known_comms + comms.len(), sites.end);
@@ -127,20 +160,48 @@ impl Script {
                 wanted.for_each(|site| self.format_site(replay, format, SiteId(site as u32), &mut texts));
                 texts
             });
-            if ready.send(Stretch { items, details, stacks, comms, sites: texts.collect() }).is_err()
-                || is_last
+            if ready.send(Stretch { lines, details, stacks, comms, sites: texts.collect() }).is_err()
+                || !has_more
             {
                 return;
             }
         }
     }
 
-    fn shows(&self, item: &Item, stacks: &StackList, replay: &Replay) -> bool {
-        let Item::Sample(hit) = item else { return self.lost_events };
-        let (names, machine) = (&replay.symbolizer.names, &replay.machine);
-        let leaf = || names.function(names.outer_frame(stacks.get(hit.stack)[0]).function);
-        self.selection.is_empty()
-            || (self.selection.has_comm(hit.comm, machine) && self.selection.has_function(leaf(), machine))
+    #[inline]
+    fn line(
+        &self,
+        step: &mut Step,
+        formats: &[EventFormat],
+        kernel: &RecordedKernel,
+        details: &mut Vec<u8>,
+    ) -> Option<Line> {
+        let start = details.len();
+        let (Some(Item::Sample(hit)), Record::Sample(sample)) = (&step.item, step.record) else {
+            Header::parse(step.bytes, step.metadata.events.swapped)
+                .filter(|header| self.records.contains(&header.kind))?;
+            details.extend(records::describe(step).bytes());
+            return Some(Line {
+                origin: step.origin,
+                comm: step.machine.comm(step.origin.tid),
+                hit: None,
+                before: start..details.len(),
+                after: 0..0,
+            });
+        };
+        let (EventFormat { fields, layout, .. }, mut middle) = (&formats[hit.origin.event], start);
+        if fields.has_rare() {
+            sample_fields::write_before(*fields, step, sample, layout.as_ref(), kernel, details).ok()?;
+            middle = details.len();
+            sample_fields::write_after(*fields, step, sample, details).ok()?;
+        }
+        Some(Line {
+            origin: hit.origin,
+            comm: hit.comm,
+            hit: Some(*hit),
+            before: start..middle,
+            after: middle..details.len(),
+        })
     }
 
     /// In a stack, a site is whole lines. Otherwise it is what follows the sample's address.
@@ -198,69 +259,37 @@ impl Printer<'_> {
                 let (text, mut start) = (&*Box::leak(text.into_boxed_slice()), 0);
                 all.extend(ends.into_iter().map(|end| &text[std::mem::replace(&mut start, end)..end]));
             }
-            for (item, detail) in &stretch.items {
-                match item {
-                    Item::Sample(hit) => {
+            for line in &stretch.lines {
+                let (format, details) = (
+                    &self.formats[line.origin.event],
+                    [&line.before, &line.after].map(|part| &stretch.details[part.clone()]),
+                );
+                if format.fields == Fields::default() && line.hit.is_some() {
+                    continue;
+                }
+                self.write_start(&line.origin, &comms[line.comm.0 as usize], &mut text);
+                match &line.hit {
+                    Some(hit) => {
                         let sites = stretch
                             .stacks
                             .get(hit.stack)
                             .iter()
                             .map(|site| site_texts[hit.origin.event][site.0 as usize]);
-                        self.write_sample(
-                            hit,
-                            &comms[hit.comm.0 as usize],
-                            &stretch.details[detail.clone()],
-                            sites,
-                            &mut text,
-                        );
+                        format.write_sample(hit, details, sites, &mut text);
                     }
-                    Item::Lost { origin, comm, count } => {
-                        self.write_start(origin, &comms[comm.0 as usize], &mut text);
-                        writeln!(text, "PERF_RECORD_LOST lost {count}")?;
-                    }
+                    None => text.extend_from_slice(details[0]),
                 }
+                text.push(b'\n');
                 if text.len() >= WRITE_BYTES {
                     out.write_all(&text)?;
                     text.clear();
                 }
             }
+            // The next stretch may have to wait for a pipe.
+            out.write_all(&text).and_then(|()| out.flush())?;
+            text.clear();
         }
-        out.write_all(&text)
-    }
-
-    fn write_sample<'t>(
-        &self,
-        hit: &Hit,
-        comm: &str,
-        detail: &[u8],
-        mut sites: impl Iterator<Item = &'t [u8]>,
-        out: &mut Vec<u8>,
-    ) {
-        let format @ EventFormat { fields, .. } = &self.formats[hit.origin.event];
-        if *fields == Fields::default() {
-            return;
-        }
-        self.write_start(&hit.origin, comm, out);
-        if fields.has(Field::Period) {
-            put_number(out, hit.period, 10, b' ');
-            out.push(b' ');
-        }
-        if fields.has(Field::Event) {
-            out.extend_from_slice(format.name.as_bytes());
-        }
-        out.extend_from_slice(detail);
-        if fields.has(Field::Address) {
-            put_hex(out, hit.address);
-        }
-        if format.has_stacks {
-            out.push(b'\n');
-            sites.for_each(|text| out.extend_from_slice(text));
-        } else if fields.has(Field::Ip) {
-            out.push(b' ');
-            put_hex(out, hit.ip);
-            out.extend_from_slice(sites.next().unwrap_or_default());
-        }
-        out.push(b'\n');
+        Ok(())
     }
 
     fn write_start(&self, origin: &Origin, comm: &str, out: &mut Vec<u8>) {
@@ -292,6 +321,35 @@ impl Printer<'_> {
             put_number(out, origin.time % 1_000_000_000 / unit, digits, b'0');
             out.extend_from_slice(b": ");
         }
+    }
+}
+
+impl EventFormat {
+    /// All that follows its time.
+    fn write_sample<'t>(
+        &self,
+        hit: &Hit,
+        [before, after]: [&[u8]; 2],
+        mut sites: impl Iterator<Item = &'t [u8]>,
+        out: &mut Vec<u8>,
+    ) {
+        if self.fields.has(Field::Period) {
+            put_number(out, hit.period, 10, b' ');
+            out.push(b' ');
+        }
+        if self.fields.has(Field::Event) {
+            out.extend_from_slice(self.name.as_bytes());
+        }
+        out.extend_from_slice(before);
+        if self.has_stacks {
+            out.push(b'\n');
+            sites.for_each(|text| out.extend_from_slice(text));
+        } else if self.fields.has(Field::Ip) {
+            out.push(b' ');
+            put_hex(out, hit.ip);
+            out.extend_from_slice(sites.next().unwrap_or_default());
+        }
+        out.extend_from_slice(after);
     }
 }
 

@@ -22,10 +22,18 @@ pub enum Field {
     SymbolOffset,
     File,
     Line,
+    DataSource,
+    Weight,
+    InstructionLatency,
+    InterruptRegisters,
+    UserRegisters,
+    Branches,
+    NamedBranches,
+    PhysicalAddress,
 }
 
 /// Each with the `PERF_SAMPLE_*` field that it needs, and whether it is shown by default.
-const FIELDS: [(&str, Field, u64, bool); 14] = [
+const FIELDS: [(&str, Field, u64, bool); 22] = [
     ("comm", Field::Comm, 0, true),
     ("pid", Field::Pid, PERF_SAMPLE_TID, false),
     ("tid", Field::Tid, PERF_SAMPLE_TID, true),
@@ -40,6 +48,14 @@ const FIELDS: [(&str, Field, u64, bool); 14] = [
     ("symoff", Field::SymbolOffset, 0, true),
     ("dso", Field::File, 0, true),
     ("srcline", Field::Line, 0, false),
+    ("data_src", Field::DataSource, PERF_SAMPLE_DATA_SRC, false),
+    ("weight", Field::Weight, PERF_SAMPLE_WEIGHT | PERF_SAMPLE_WEIGHT_STRUCT, false),
+    ("ins_lat", Field::InstructionLatency, PERF_SAMPLE_WEIGHT_STRUCT, false),
+    ("iregs", Field::InterruptRegisters, PERF_SAMPLE_REGS_INTR, false),
+    ("uregs", Field::UserRegisters, PERF_SAMPLE_REGS_USER, false),
+    ("brstack", Field::Branches, PERF_SAMPLE_BRANCH_STACK, false),
+    ("brstacksym", Field::NamedBranches, PERF_SAMPLE_BRANCH_STACK, false),
+    ("phys_addr", Field::PhysicalAddress, PERF_SAMPLE_PHYS_ADDR, false),
 ];
 
 const KINDS: [(&str, &[u32]); 5] = [
@@ -51,16 +67,21 @@ const KINDS: [(&str, &[u32]); 5] = [
 ];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Fields(u16);
+pub struct Fields(u32);
 
 impl Fields {
     #[inline]
     pub fn has(self, field: Field) -> bool {
-        self.0 >> field as u16 & 1 != 0
+        self.0 >> field as u32 & 1 != 0
+    }
+
+    /// Whether any takes more than a sample's thread, time and stack.
+    pub fn has_rare(self) -> bool {
+        self.has(Field::Trace) || self.has(Field::Address) || self.0 >> Field::DataSource as u32 != 0
     }
 
     fn with(self, field: Field, on: bool) -> Self {
-        Self(self.0 & !(1 << field as u16) | u16::from(on) << field as u16)
+        Self(self.0 & !(1 << field as u32) | u32::from(on) << field as u32)
     }
 }
 

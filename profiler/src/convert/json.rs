@@ -1,0 +1,106 @@
+//! perf's JSON schema, version 1.
+
+use std::io::{self, Write};
+
+use serde_json::json;
+
+use super::RECORDS_AT_ONCE;
+use crate::perfdata::record::Record;
+use crate::replay::{Item, Replay};
+use crate::symbols::{Naming, SiteId};
+use crate::text::json_text;
+
+/// Gives the number of samples.
+pub fn write(replay: &mut Replay, out: &mut dyn Write) -> io::Result<u64> {
+    let (metadata, features) = (&replay.metadata, &replay.metadata.features);
+    let captured = metadata
+        .modified
+        .and_then(|time| jiff::Timestamp::try_from(time).ok())
+        .map(|time| time.strftime("%Y-%m-%dT%H:%M:%SZ").to_string());
+    let headers = json!({
+        "header-version": 1, "captured-on": captured, "data-offset": metadata.data_offset, "data-size": metadata.data_size,
+        "feat-offset": metadata.data_offset.saturating_add(metadata.data_size), "hostname": features.hostname, "os-release": features.os_release,
+        "arch": features.arch, "cpu-desc": features.cpu_description, "cpuid": features.cpu_id, "nrcpus-online": features.cpus.map(|cpus| cpus[1]),
+        "nrcpus-avail": features.cpus.map(|cpus| cpus[0]), "perf-version": features.version, "cmdline": features.command_line,
+    });
+    write!(
+        out,
+        "{{\n\t\"linux-perf-json-version\": 1,\n\t\"headers\": {},\n\t\"samples\": [",
+        json_text(&headers)
+    )?;
+    let formats: Vec<_> =
+        metadata.events.iter().map(|event| features.format_of(&event.attr).cloned()).collect();
+    let (mut count, mut sites, mut comms) = (0, Vec::<String>::new(), Vec::<String>::new());
+    loop {
+        let (mut hits, mut addresses) = (Vec::new(), Vec::<u64>::new());
+        let (list, has_more) = replay.stretch(RECORDS_AT_ONCE, |step| {
+            let (Some(Item::Sample(hit)), Record::Sample(sample)) = (step.item, step.record) else { return };
+            let fields = formats[hit.origin.event].iter().flat_map(|format| format.values(sample.raw));
+            let fields: String = fields
+                .map(|(name, value)| {
+                    format!(", {}: {}", json_text(&name.into()), json_text(&value.to_json()))
+                })
+                .collect();
+            hits.push((hit, addresses.len(), fields));
+            addresses.extend(step.addresses.kernel.iter().chain(&step.addresses.user));
+        });
+        sites.extend(
+            (sites.len()..replay.symbolizer.names.site_count())
+                .map(|site| describe(SiteId(site as u32), replay))
+                .collect::<Vec<_>>(),
+        );
+        comms.extend(
+            replay
+                .machine
+                .comm_names()
+                .skip(comms.len())
+                .map(|name| json_text(&name.into()))
+                .collect::<Vec<_>>(),
+        );
+        for (hit, first, fields) in hits {
+            let (origin, separator) = (hit.origin, if count == 0 { "" } else { "," });
+            let cpu = origin.cpu.map(|cpu| format!(" \"cpu\": {cpu},")).unwrap_or_default();
+            let (pid, tid, comm) =
+                (origin.pid.cast_signed(), origin.tid.cast_signed(), &comms[hit.comm.0 as usize]);
+            write!(
+                out,
+                "{separator}\n\t\t{{\"timestamp\": {}, \"pid\": {pid}, \"tid\": {tid},{cpu} \"comm\": {comm}, \"callchain\": [",
+                origin.time
+            )?;
+            for (depth, (site, address)) in list.get(hit.stack).iter().zip(&addresses[first..]).enumerate() {
+                write!(
+                    out,
+                    "{}{{\"ip\": \"{address:#x}\"{}}}",
+                    if depth == 0 { "" } else { ", " },
+                    sites[site.0 as usize]
+                )?;
+            }
+            // A field may be called as one of the keys above, so they have an object of their own.
+            write!(
+                out,
+                "]{}}}",
+                fields
+                    .strip_prefix(", ")
+                    .map(|fields| format!(", \"fields\": {{{fields}}}"))
+                    .unwrap_or_default()
+            )?;
+            count += 1;
+        }
+        if !has_more {
+            return writeln!(out, "\n\t]\n}}").map(|()| count);
+        }
+    }
+}
+
+/// What follows a frame's address.
+fn describe(site: SiteId, replay: &Replay) -> String {
+    let function = replay.symbolizer.names.function(replay.symbolizer.names.outer_frame(site).function);
+    match (function.naming, function.image) {
+        (Naming::Address(_), _) | (_, None) => String::new(),
+        (_, Some(image)) => format!(
+            ", \"symbol\": {}, \"dso\": {}",
+            json_text(&(*function.name).into()),
+            json_text(&replay.machine.images[image].short_name().into())
+        ),
+    }
+}
