@@ -1,7 +1,9 @@
 //! prof, the Linux profiler. docs/architecture.md shows how these modules fit together.
 
 mod analysis;
+mod annotate;
 mod binary;
+mod browser;
 mod capture;
 pub mod cli;
 mod fetch;

@@ -3,16 +3,22 @@
 mod branches;
 pub mod contention;
 pub mod durations;
+mod fading;
+mod fan;
 mod profile;
 pub mod scheduling;
 mod selection;
+mod spots;
 mod stacks;
 mod table;
 mod tree;
 
 pub use self::branches::{Branch, BranchOptions, Branches, Order};
+pub use self::fading::Fading;
+pub use self::fan::{Fan, Spoke};
 pub use self::profile::{Group, Grouping, Hit, Profile, Weight};
 pub use self::selection::Selection;
+pub use self::spots::{Spot, Spots};
 pub use self::stacks::{RawStack, StackId, StackList, Stacks};
 pub use self::table::{Column, Row, Table, TableOptions};
-pub use self::tree::{CallTree, Label, NodeId};
+pub use self::tree::{CallTree, Label, NodeId, WeighedStack};

@@ -21,6 +21,22 @@ pub enum Label {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NodeId(pub(super) u32);
 
+/// The samples of one group that have one stack.
+#[derive(Clone, Copy)]
+pub struct WeighedStack<'a> {
+    pub group: Group,
+    /// Leaf first.
+    pub sites: &'a [SiteId],
+    pub is_cut: bool,
+    pub weight: Weight,
+}
+
+impl<'a> WeighedStack<'a> {
+    pub fn new((group, stack, weight): (Group, StackId, Weight), stacks: &'a StackList) -> Self {
+        Self { group, sites: stacks.get(stack), is_cut: stacks.end(stack).is_cut(), weight }
+    }
+}
+
 #[derive(Clone, Copy)]
 struct Node {
     parent: u32,
@@ -56,6 +72,15 @@ impl CallTree {
         stacks: &StackList,
         names: &Names,
         marks_cuts: bool,
+        relabel: impl FnMut(Frame) -> Frame,
+    ) -> Self {
+        Self::of_stacks(samples.map(|sample| WeighedStack::new(sample, stacks)), names, marks_cuts, relabel)
+    }
+
+    pub fn of_stacks<'a>(
+        stacks: impl Iterator<Item = WeighedStack<'a>>,
+        names: &Names,
+        marks_cuts: bool,
         mut relabel: impl FnMut(Frame) -> Frame,
     ) -> Self {
         let root = Node { parent: 0, label: 0, first_child: 0, next_sibling: 0, total: Weight::default() };
@@ -66,13 +91,13 @@ impl CallTree {
             Builder { tree, names, edges: HashTable::new(), hasher: RandomState::default(), frame_labels };
         // The last stack from its outermost site, with each site's node. Most of the next is the same.
         let (mut path, mut last_top) = (Vec::<(SiteId, u32)>::new(), 0);
-        for (group, stack, weight) in samples {
+        for WeighedStack { group, sites, is_cut, weight } in stacks {
             let group = builder.tree.intern(Label::Group(group));
             let mut top = builder.child(0, group);
-            if marks_cuts && stacks.end(stack).is_cut() {
+            if marks_cuts && is_cut {
                 top = builder.child(top, 0);
             }
-            let sites = stacks.get(stack).iter().rev();
+            let sites = sites.iter().rev();
             let shared = sites.clone().zip(&path).take_while(|(site, (before, _))| *site == before).count();
             path.truncate(if std::mem::replace(&mut last_top, top) == top { shared } else { 0 });
             let mut node = path.last().map_or(top, |&(_, node)| node);

@@ -10,6 +10,7 @@ pub mod counters;
 mod event;
 mod event_syntax;
 mod hooks;
+pub mod kcore;
 pub mod kernel;
 mod live;
 mod maps;

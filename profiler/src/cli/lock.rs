@@ -1,6 +1,7 @@
 //! `prof lock`, and perf's forms of it.
 
 use std::io::{self, Write};
+use std::mem::take;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -11,12 +12,15 @@ use super::reading::{Opened, Reading, without_letters};
 use super::record::{Record, without_sampling};
 use super::{Global, print};
 use crate::analysis::contention::{Callers, Contention, LockFilter};
+use crate::browser::{self, Data, LockScreen, Terminal};
 use crate::capture::{LockTracing, Tracing};
 use crate::locks;
+use crate::replay::Replay;
 use crate::symbols::{Detail, Site};
 use crate::text::printable_path;
 use crate::view::lock_tables::{self, Key, LockTable, Rows};
 use crate::view::locks::{Format, LockReport};
+use crate::view::report::Report;
 
 const DEFAULT_ENTRIES: usize = 20;
 
@@ -31,6 +35,12 @@ pub struct Lock {
     /// Print JSON, with all stacks
     #[arg(long, conflicts_with = "field_separator")]
     json: bool,
+    /// Print the table, as is the default without a terminal
+    #[arg(long)]
+    stdio: bool,
+    /// Open the browser, as is the default on a terminal
+    #[arg(long, conflicts_with_all = ["stdio", "json", "field_separator", "output"])]
+    tui: bool,
     #[command(flatten)]
     showing: Showing,
 }
@@ -209,13 +219,19 @@ impl Lock {
                     None if self.json => Format::Json,
                     None => Format::Table { with_stacks },
                 };
-                let entries = self.showing.entries.unwrap_or(if matches!(format, Format::Table { .. }) {
+                let is_table = matches!(format, Format::Table { .. });
+                let wants_text = self.stdio || !is_table || with_stacks || self.showing.output.is_some();
+                let browses = self.tui || (!wants_text && browser::is_interactive());
+                let entries = self.showing.entries.unwrap_or(if is_table && !browses {
                     DEFAULT_ENTRIES
                 } else {
                     usize::MAX
                 });
                 let report =
                     LockReport { format, key: self.showing.key.unwrap_or(Key::WaitTotal), entries, quiet };
+                if browses {
+                    return self.showing.browse(global, &report);
+                }
                 self.showing
                     .show(global, true, |contention, callers, _, out| report.write(contention, callers, out))
             }
@@ -292,23 +308,65 @@ impl Showing {
         inlined: bool,
         write: impl FnOnce(&Contention, &Callers, &[Site], &mut dyn Write) -> io::Result<()>,
     ) -> Result<u8> {
+        let filter = self.take_filter()?;
+        show(self.reading, global, filter, inlined, self.output, write)
+    }
+
+    fn browse(mut self, global: &Global, report: &LockReport) -> Result<u8> {
+        let (filter, inlined) = (self.take_filter()?, self.reading.shows_inlined());
+        let (Opened { replay, status }, contention) = read(self.reading, global, &filter, true)?;
+        let (locks, _) = report.locks(&contention, &callers(&replay, &contention));
+        let mut data = Data::new(replay, Report { inlined, ..browser::plain_report() });
+        let shown = if locks.is_empty() {
+            log::warn!("no lock was contended");
+            Ok(0)
+        } else {
+            browser::browse(
+                Terminal::open()?,
+                &mut data,
+                vec![Box::new(LockScreen::new(contention, locks))],
+                None,
+            )
+        };
+        data.finish();
+        Ok(shown?.max(status))
+    }
+
+    /// Also tells `reading` what to trace.
+    fn take_filter(&mut self) -> Result<LockFilter> {
         let records = self.reading.records(true);
         ensure!(
             records || self.what == What::default(),
             "--idle, --wait-in, --user-only and --kernel-only act while tracing: give them to `prof lock record`"
         );
-        let cgroups =
-            if records { Vec::new() } else { std::mem::take(&mut self.reading.sampling.targeting.cgroup) };
+        let cgroups = if records { Vec::new() } else { take(&mut self.reading.sampling.targeting.cgroup) };
         let cgroups = cgroups.iter().map(|name| printable_path(name).into_owned()).collect();
-        let filter = LockFilter {
-            kinds: self.type_filter,
-            locks: self.lock_filter,
-            functions: self.callstack_filter,
+        self.reading.tracing = Some(take(&mut self.what).tracing());
+        Ok(LockFilter {
+            kinds: take(&mut self.type_filter),
+            locks: take(&mut self.lock_filter),
+            functions: take(&mut self.callstack_filter),
             cgroups,
-        };
-        self.reading.tracing = Some(self.what.tracing());
-        show(self.reading, global, filter, inlined, self.output, write)
+        })
     }
+}
+
+fn read(
+    reading: Reading,
+    global: &Global,
+    filter: &LockFilter,
+    inlined: bool,
+) -> Result<(Opened, Contention)> {
+    let detail = Detail { inlined: inlined && reading.shows_inlined(), ..Detail::default() };
+    let records = reading.records(true);
+    let mut opened = reading.open(global, records, detail, true)?;
+    let mut contention = opened.replay.contention()?;
+    contention.retain(filter, &opened.replay.symbolizer.names);
+    Ok((opened, contention))
+}
+
+fn callers<'a>(replay: &'a Replay, contention: &'a Contention) -> Callers<'a> {
+    Callers { names: &replay.symbolizer.names, machine: &replay.machine, stacks: &contention.stacks }
 }
 
 fn show(
@@ -325,12 +383,8 @@ fn show(
         std::fs::File::create(&path).with_context(|| format!("cannot write to {}", printable_path(&path)))
     };
     let file = output.map(create).transpose()?;
-    let detail = Detail { inlined: inlined && reading.shows_inlined(), ..Detail::default() };
-    let Opened { mut replay, status } = reading.open(global, records, detail, true)?;
-    let mut contention = replay.contention()?;
-    contention.retain(&filter, &replay.symbolizer.names);
-    let callers =
-        Callers { names: &replay.symbolizer.names, machine: &replay.machine, stacks: &contention.stacks };
+    let (Opened { replay, status }, contention) = read(reading, global, &filter, inlined)?;
+    let callers = callers(&replay, &contention);
     let write = |out: &mut dyn Write| {
         Ok(write(&contention, &callers, replay.stacks.sites(), out).and_then(|()| out.flush())?)
     };

@@ -1,5 +1,6 @@
 //! The command line: a file a command. Each turns flags into checked settings, and calls the library.
 
+mod annotate;
 mod archive;
 mod bench;
 mod buildid_cache;
@@ -18,6 +19,7 @@ mod sched;
 mod script;
 mod stat;
 mod test;
+mod top;
 mod trace;
 
 use std::ffi::OsString;
@@ -77,6 +79,10 @@ enum Command {
     Record(record::Record),
     /// Show where the samples fell, as a table with call graphs
     Report(report::Report),
+    /// Show where the time goes right now
+    Top(Box<top::Top>),
+    /// Show a function's source and instructions, with their samples
+    Annotate(Box<annotate::Annotate>),
     /// Print each sample with its stack
     Script(script::Script),
     /// Draw a flame graph
@@ -120,6 +126,8 @@ pub fn main() -> ExitCode {
         Command::List(command) => command.run(&global),
         Command::Bench(command) => command.run(),
         Command::Report(command) => command.run(&global),
+        Command::Top(command) => command.run(&global),
+        Command::Annotate(command) => command.run(&global),
         Command::Script(command) => command.run(&global),
         Command::Flamegraph(command) => command.run(&global),
         Command::Test(command) => command.run(&global),
@@ -143,6 +151,8 @@ pub fn main() -> ExitCode {
 fn command() -> clap::Command {
     Cli::command()
         .mut_subcommand("report", report::adjust)
+        .mut_subcommand("top", top::adjust)
+        .mut_subcommand("annotate", report::adjust)
         .mut_subcommand("script", script::adjust)
         .mut_subcommand("lock", lock::adjust)
         .mut_subcommand("sched", sched::adjust)

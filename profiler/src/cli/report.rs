@@ -4,11 +4,13 @@ use anyhow::{Context, Result};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
+use super::annotate::Disassembling;
 use super::reading::{Choosing, Opened, Reading, without_letters};
 use super::{Global, print};
 use crate::analysis::{Column, Order};
+use crate::browser::{self, Data};
 use crate::symbols::Detail;
-use crate::view::call_graph::Style;
+use crate::view::call_graph::{Layout, Style};
 use crate::view::{header, report};
 
 const COLUMNS: [(&str, Column); 7] = [
@@ -26,9 +28,12 @@ const COLUMNS: [(&str, Column); 7] = [
     after_help = "Examples:\n  prof report --no-children --sort dso,symbol\n  prof report -g none -- ./app"
 )]
 pub struct Report {
-    /// Print text, as prof always does
+    /// Print text, as is the default without a terminal
     #[arg(long)]
     stdio: bool,
+    /// Open the browser, as is the default on a terminal
+    #[arg(long, conflicts_with_all = ["stdio", "field_separator", "stats", "header", "header_only"])]
+    tui: bool,
     /// The columns: comm, pid, tid, dso, symbol, srcline, cpu
     #[arg(short, long, value_name = "KEYS", value_delimiter = ',', value_parser = parse_column, default_value = "comm,dso,symbol")]
     sort: Vec<Column>,
@@ -63,6 +68,8 @@ pub struct Report {
     #[arg(long)]
     header_only: bool,
     #[command(flatten)]
+    disassembling: Disassembling,
+    #[command(flatten)]
     choosing: Choosing,
     #[command(flatten)]
     reading: Reading,
@@ -78,6 +85,13 @@ impl Report {
     pub fn run(self, global: &Global) -> Result<u8> {
         let mut call_graph = self.style.unwrap_or_default();
         call_graph.order = call_graph.order.or(self.inverted.then_some(Order::Caller));
+        let wants_text = self.stdio
+            || self.stats
+            || self.header
+            || self.header_only
+            || self.field_separator.is_some()
+            || matches!(call_graph.layout, Layout::Flat | Layout::Folded);
+        let browses = self.tui || (!wants_text && browser::is_interactive());
         let report = report::Report {
             columns: self.sort,
             selection: self.choosing.selection(),
@@ -92,7 +106,13 @@ impl Report {
         let (detail, needs_stacks) =
             if self.stats { (Detail::default(), false) } else { (report.detail(), report.needs_stacks()) };
         let records = self.reading.records(false);
-        let Opened { mut replay, status } = self.reading.open(global, records, detail, needs_stacks)?;
+        let Opened { mut replay, status } =
+            self.reading.open(global, records, detail, needs_stacks || browses)?;
+        if browses {
+            return Ok(
+                browser::browse_table(self.disassembling.apply(Data::read(replay, report)))?.max(status)
+            );
+        }
         print(|out| {
             if self.header || self.header_only {
                 header::write_header(&replay.metadata, out)?;
@@ -109,13 +129,13 @@ impl Report {
     }
 }
 
-fn parse_column(text: &str) -> Result<Column> {
+pub fn parse_column(text: &str) -> Result<Column> {
     let mut matches = COLUMNS.iter().filter(|(name, _)| name.starts_with(text.trim()));
     let only = matches.next().filter(|_| matches.next().is_none());
     Ok(only.with_context(|| format!("prof sorts by {}", COLUMNS.map(|(name, _)| name).join(", ")))?.1)
 }
 
-fn parse_percent(text: &str) -> Result<f64> {
+pub fn parse_percent(text: &str) -> Result<f64> {
     text.trim_end_matches('%')
         .parse()
         .ok()

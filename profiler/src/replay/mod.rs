@@ -8,8 +8,9 @@ mod unnamed;
 
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel, sync_channel};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use profiler_common::step::End;
@@ -59,6 +60,8 @@ pub struct Replay {
     pub stacks: Stacks,
     pub symbolizer: Symbolizer,
     pub quality: Quality,
+    /// How long `advance` waits for a live recording before it returns without items.
+    pub patience: Duration,
     name: String,
     filter: filter::Checked,
     max_frames: usize,
@@ -110,6 +113,7 @@ impl Replay {
             stacks: Stacks::default(),
             symbolizer: Symbolizer::new(locator, kernel, detail),
             quality: Quality::default(),
+            patience: Duration::MAX,
             name,
             filter,
             max_frames: max_frames.unwrap_or(usize::MAX),
@@ -134,7 +138,10 @@ impl Replay {
         &mut self,
         mut take: impl FnMut(Option<Item>, &Record, &mut Machine),
     ) -> bool {
-        let Ok(batch) = self.batches.recv() else { return false };
+        let batch = match self.batches.recv_timeout(self.patience) {
+            Ok(batch) => batch,
+            Err(error) => return error == RecvTimeoutError::Timeout,
+        };
         for (_, bytes) in batch.iter() {
             let Some((origin, record)) = self.metadata.events.parse(bytes) else {
                 self.damaged_records += 1;

@@ -130,9 +130,11 @@ impl RecordedKernel {
             .is_none_or(|id| kernel::module_build_id(name).is_some_and(|own| own.matches(&id)));
         let loaded = kernel::modules().into_iter().find(|module| module.name == name);
         let loaded = loaded.filter(|_| same_build && self.is_running(images)).ok_or(Unnamed::OtherKernel)?;
-        let kallsyms =
-            self.with_modules.get_or_init(Kallsyms::of_running_kernel).as_ref().map_err(|&cause| cause)?;
-        Ok((kallsyms, loaded.addresses.start))
+        Ok((self.running_kallsyms()?, loaded.addresses.start))
+    }
+
+    pub(super) fn running_kallsyms(&self) -> Result<&Kallsyms, Unnamed> {
+        self.with_modules.get_or_init(Kallsyms::of_running_kernel).as_ref().map_err(|&cause| cause)
     }
 
     fn is_this_boot(&self, images: &Images) -> bool {

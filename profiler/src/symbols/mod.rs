@@ -1,6 +1,7 @@
 //! From an address to its frames: functions, inlined calls and source lines.
 
 mod bpf_lines;
+mod code;
 mod demangle;
 mod dwarf;
 mod elf_symbols;
@@ -13,6 +14,7 @@ mod symbolizer;
 mod table;
 mod variables;
 
+pub use self::code::{Code, Level};
 pub use self::demangle::demangle;
 pub use self::functions::Functions;
 pub use self::kallsyms::{Kallsyms, KernelSymbol};

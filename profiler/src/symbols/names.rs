@@ -145,6 +145,10 @@ impl Names {
         &self.functions[id.0 as usize]
     }
 
+    pub fn function_count(&self) -> usize {
+        self.functions.len()
+    }
+
     /// How many sites have their frames.
     pub fn site_count(&self) -> usize {
         self.sites.len()

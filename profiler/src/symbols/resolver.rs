@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use super::dwarf::Dwarf;
 use super::functions::Functions;
-use super::kernel::RecordedKernel;
+use super::kallsyms::Kallsyms;
+use super::kernel::{Placed, RecordedKernel};
 use super::names::{Naming, Site, Unnamed};
 use super::symbolizer::Detail;
 use super::{bpf_lines, table};
@@ -38,8 +39,8 @@ pub struct RawFrame<'a> {
     pub line: Option<(std::borrow::Cow<'a, [u8]>, u32)>,
 }
 
-struct Files {
-    runtime: Elf,
+pub(super) struct Files {
+    pub runtime: Elf,
     debug: Option<Elf>,
     /// For the kernel and modules, what to add to an offset. Others have program headers for that.
     shift: Option<u64>,
@@ -48,12 +49,22 @@ struct Files {
 }
 
 impl Files {
-    fn address_of(&self, offset: u64) -> Option<u64> {
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
         self.shift.map_or_else(|| self.runtime.address_of(offset), |shift| Some(offset.wrapping_add(shift)))
     }
 
-    fn functions(&self) -> &Functions {
+    pub fn dwarf(&self, locator: &Locator) -> Option<&Dwarf> {
+        self.dwarf.get_or_init(|| Dwarf::load(&self.runtime, self.debug.as_ref(), locator)).as_ref()
+    }
+
+    pub fn functions(&self) -> &Functions {
         self.functions.get_or_init(|| Functions::new(&self.runtime, self.debug.as_ref()))
+    }
+
+    /// Where a module's sections lie is worked out, not recorded. Its symbols tell if that was right.
+    pub fn agree(&self, image: &Image, offset: u64, function_start: u64) -> bool {
+        !matches!(image.kind, ImageKind::Module { .. })
+            || self.function(offset).is_some_and(|own| own.start == function_start)
     }
 
     fn function(&self, offset: u64) -> Option<NamedRange<'_>> {
@@ -80,17 +91,7 @@ impl Resolver {
             return generated_frames(context, sites);
         }
         let kallsyms = OnceCell::new();
-        let in_kallsyms = |offset: u64| {
-            let (kallsyms, shift) = (*kallsyms
-                .get_or_init(|| context.kernel.kallsyms(context.image, context.images, context.locator)))?;
-            let symbol = kallsyms.find(offset.wrapping_add(shift)).ok_or(Unnamed::NoSymbol)?;
-            let module = if let ImageKind::Module { name } = &context.image.kind {
-                Some(name.as_bytes())
-            } else {
-                None
-            };
-            if symbol.owner == module { Ok(unshift(symbol.range, shift)) } else { Err(Unnamed::NoSymbol) }
-        };
+        let in_kallsyms = |offset| in_kallsyms(context, &kallsyms, offset);
         let function = |offset| self.function(context, offset, in_kallsyms);
         let mut frames = Vec::new();
         for site in sites {
@@ -108,6 +109,15 @@ impl Resolver {
             }
         }
         frames
+    }
+
+    /// The function at one offset.
+    pub(super) fn function_at<'a>(
+        &'a self,
+        context: Context<'a>,
+        offset: u64,
+    ) -> Result<NamedRange<'a>, Unnamed> {
+        self.function(context, offset, |offset| in_kallsyms(context, &OnceCell::new(), offset))
     }
 
     fn function<'a>(
@@ -161,18 +171,13 @@ impl Resolver {
         };
         let Detail { inlined, lines, .. } = context.detail;
         let files = (inlined || lines).then(|| self.files(context).ok()).flatten();
-        // Where a module's sections lie is worked out, not recorded. Its symbols tell if that was right.
-        let is_module = matches!(context.image.kind, ImageKind::Module { .. });
-        let files = files
-            .filter(|files| !is_module || files.function(offset).is_some_and(|own| own.start == outer.start));
+        let files = files.filter(|files| files.agree(context.image, offset, outer.start));
         let Some((files, address)) = files.and_then(|files| Some((files, files.address_of(offset)?))) else {
             return out.push(outer);
         };
 
-        let dwarf =
-            files.dwarf.get_or_init(|| Dwarf::load(&files.runtime, files.debug.as_ref(), context.locator));
-        let mut levels =
-            dwarf.as_ref().map(|dwarf| dwarf.frames(address, context.locator)).unwrap_or_default();
+        let dwarf = files.dwarf(context.locator);
+        let mut levels = dwarf.map(|dwarf| dwarf.frames(address, context.locator)).unwrap_or_default();
         let convert = |line: Option<(&'a str, u32)>| {
             line.filter(|_| lines).map(|(file, number)| (file.as_bytes().into(), number))
         };
@@ -200,7 +205,7 @@ impl Resolver {
         out.extend(inlined.chain([outer]));
     }
 
-    fn files(&self, context: Context) -> Result<&Files, Unnamed> {
+    pub(super) fn files(&self, context: Context) -> Result<&Files, Unnamed> {
         let Context { image, images, locator, kernel, .. } = context;
         let open = || {
             let (runtime, shift) = match image.kind {
@@ -226,6 +231,19 @@ impl<'a> RawFrame<'a> {
     fn named(symbol: std::borrow::Cow<'a, [u8]>, start: u64) -> Self {
         Self { naming: Naming::Symbol, symbol, start, line: None }
     }
+}
+
+fn in_kallsyms<'a>(
+    context: Context<'a>,
+    found: &OnceCell<Result<Placed<&'a Kallsyms>, Unnamed>>,
+    offset: u64,
+) -> Result<NamedRange<'a>, Unnamed> {
+    let (kallsyms, shift) =
+        (*found.get_or_init(|| context.kernel.kallsyms(context.image, context.images, context.locator)))?;
+    let symbol = kallsyms.find(offset.wrapping_add(shift)).ok_or(Unnamed::NoSymbol)?;
+    let module =
+        if let ImageKind::Module { name } = &context.image.kind { Some(name.as_bytes()) } else { None };
+    if symbol.owner == module { Ok(unshift(symbol.range, shift)) } else { Err(Unnamed::NoSymbol) }
 }
 
 fn generated_frames<'a>(context: Context<'a>, sites: impl Iterator<Item = Site>) -> Vec<RawFrame<'a>> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 use rayon::prelude::*;
 
+use super::code::Code;
 use super::demangle::demangle;
 use super::kernel::RecordedKernel;
 use super::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, Unnamed};
@@ -66,6 +67,18 @@ impl Symbolizer {
     pub fn embed(&mut self, path: &[u8], file: FileId, functions: &[NamedRange]) {
         let names = self.embedded.entry((path.into(), file)).or_default();
         names.extend(functions.iter().map(|function| (function.start, function.clone().into_owned())));
+    }
+
+    /// The machine code of a function, or why it cannot be had.
+    pub fn code<'a>(&'a self, images: &'a Images, function: &Function) -> anyhow::Result<Code<'a>> {
+        let id = match (function.naming, function.image) {
+            (Naming::Symbol | Naming::Bounds, Some(id)) => id,
+            _ => anyhow::bail!(function.unnamed().map_or("it is inlined into others", Unnamed::advice)),
+        };
+        let (image, Self { kernel, locator, detail, .. }) = (&images[id], self);
+        let embedded = self.embedded.get(&(image.path.clone(), image.file));
+        let context = Context { image, embedded, images, locator, kernel, detail: *detail };
+        Code::read(&self.resolvers[id.0 as usize], context, function.start)
     }
 
     /// Gives frames to those of `sites` that have none yet.

@@ -12,7 +12,7 @@ use crate::analysis::StackId;
 use crate::analysis::contention::{Callers, Contention, Histogram, Lock, Thread, Waits};
 use crate::text::share;
 
-const COLUMNS: [Column; 9] = [
+pub const COLUMNS: [Column; 9] = [
     Column::right("count", 9),
     Column::right("total", 10),
     Column::right("mean", 10),
@@ -52,15 +52,17 @@ struct Row {
     owners: HashMap<Thread, u64>,
 }
 
-struct Shown {
-    lock: Lock,
+/// One lock. Side 0 is its waiters, and side 1 its holders.
+pub struct Shown {
+    pub lock: Lock,
     row: Row,
     sides: [Stacks; 2],
-    owners: Vec<(String, u64)>,
+    pub owners: Vec<(String, u64)>,
 }
 
 impl LockReport {
-    pub fn write(&self, contention: &Contention, callers: &Callers, out: &mut dyn Write) -> io::Result<()> {
+    /// The locks to show, in order, and the time waited for each of the others.
+    pub fn locks(&self, contention: &Contention, callers: &Callers) -> (Vec<Shown>, Vec<u64>) {
         let wholes: HashMap<u32, Lock> =
             contention.locks.iter().map(|(&number, lock)| (number, lock.whole())).collect();
         let mut rows = HashMap::<&Lock, Row>::new();
@@ -99,7 +101,11 @@ impl LockReport {
             });
             Shown { lock: lock.clone(), owners: by_time(BTreeMap::from_iter(owners)), row, sides }
         };
-        let shown: Vec<_> = rows.into_iter().map(show).collect();
+        (rows.into_iter().map(show).collect(), hidden.iter().map(|(_, row)| row.waits.total).collect())
+    }
+
+    pub fn write(&self, contention: &Contention, callers: &Callers, out: &mut dyn Write) -> io::Result<()> {
+        let (shown, hidden) = self.locks(contention, callers);
         match &self.format {
             Format::Table { with_stacks } => self.write_table(&shown, *with_stacks, out)?,
             Format::Separated(separator) => self.write_separated(&shown, separator, out)?,
@@ -111,7 +117,7 @@ impl LockReport {
         if shown.is_empty() && hidden.is_empty() {
             log::warn!("no lock was contended");
         } else if !hidden.is_empty() {
-            let total = hidden.iter().fold(0u64, |total, (_, row)| total.saturating_add(row.waits.total));
+            let total = hidden.iter().fold(0u64, |total, &time| total.saturating_add(time));
             log::warn!(
                 "left out {} with {} of waiting: -E shows more",
                 crate::text::count(hidden.len() as u64, "lock"),
@@ -122,18 +128,7 @@ impl LockReport {
     }
 
     fn write_table(&self, shown: &[Shown], with_stacks: bool, out: &mut dyn Write) -> io::Result<()> {
-        let with_share = |shown: &Shown, side| {
-            shown
-                .top(side)
-                .map_or("-".to_owned(), |(name, time)| format!("{name} ({})", share(time, shown.whole(side))))
-        };
-        let cells = |shown: &Shown| {
-            let [count, times @ ..] = shown.numbers();
-            let names =
-                [shown.lock.kind.clone(), shown.lock.label(), with_share(shown, 0), with_share(shown, 1)];
-            [count.to_string()].into_iter().chain(times.map(duration)).chain(names).collect()
-        };
-        let lines = table::aligned(&COLUMNS, &shown.iter().map(cells).collect::<Vec<_>>());
+        let lines = table::aligned(&COLUMNS, &shown.iter().map(Shown::cells).collect::<Vec<_>>());
         if !self.quiet {
             writeln!(out, "{}", lines[0])?;
         }
@@ -180,6 +175,17 @@ impl LockReport {
 }
 
 impl Shown {
+    /// One for each of [`COLUMNS`].
+    pub fn cells(&self) -> Vec<String> {
+        let with_share = |side| {
+            self.top(side)
+                .map_or("-".to_owned(), |(name, time)| format!("{name} ({})", share(time, self.whole(side))))
+        };
+        let [count, times @ ..] = self.numbers();
+        let names = [self.lock.kind.clone(), self.lock.label(), with_share(0), with_share(1)];
+        [count.to_string()].into_iter().chain(times.map(duration)).chain(names).collect()
+    }
+
     fn numbers(&self) -> [u64; 5] {
         let waits = &self.row.waits;
         [waits.count, waits.total, waits.mean(), self.row.histogram.percentile(99), waits.longest]
@@ -200,11 +206,11 @@ impl Shown {
     }
 
     /// What a side's shares are of. A filter on the waiters leaves the holders of the other waits in.
-    fn whole(&self, side: usize) -> u64 {
+    pub fn whole(&self, side: usize) -> u64 {
         self.row.waits.total.max(self.sides[side].values().fold(0, |sum, &time| sum.saturating_add(time)))
     }
 
-    fn stacks(&self, side: usize) -> Vec<(&Vec<String>, u64)> {
+    pub fn stacks(&self, side: usize) -> Vec<(&Vec<String>, u64)> {
         by_time(self.sides[side].iter().map(|(stack, &time)| (stack, time)))
     }
 

@@ -12,14 +12,14 @@ pub mod script;
 pub mod script_fields;
 pub mod stat;
 mod syscall;
-mod table;
+pub mod table;
 pub mod trace;
 
 use crate::symbols::{Line, Names};
 use crate::text::base_name;
 
 /// `app.c:12`, or with the file's whole path.
-fn source_line(names: &Names, line: Line, full_path: bool) -> String {
+pub fn source_line(names: &Names, line: Line, full_path: bool) -> String {
     let file = names.file(line);
     format!("{}:{}", if full_path { file } else { base_name(file) }, line.number)
 }

@@ -37,19 +37,19 @@ pub struct Report {
 }
 
 /// The table of one event, as it is to be shown.
-struct Page<'a> {
-    report: &'a Report,
-    names: &'a Names,
-    machine: &'a Machine,
+pub struct Page<'a> {
+    pub report: &'a Report,
+    pub names: &'a Names,
+    pub machine: &'a Machine,
     /// The name of each process and thread, for the columns of their ids.
-    thread_names: &'a ThreadNames,
-    columns: Vec<Column>,
-    children: bool,
-    total: Weight,
+    pub thread_names: &'a ThreadNames,
+    pub columns: Vec<Column>,
+    pub children: bool,
+    pub total: Weight,
 }
 
 /// By whether it is a process, and its id.
-type ThreadNames = hashbrown::HashMap<(bool, u32), CommId>;
+pub type ThreadNames = hashbrown::HashMap<(bool, u32), CommId>;
 
 impl Report {
     /// Whether anything beyond the sampled function is shown.
@@ -204,7 +204,7 @@ impl Page<'_> {
         Ok(())
     }
 
-    fn titles(&self) -> Vec<&'static str> {
+    pub fn titles(&self) -> Vec<&'static str> {
         let mut titles = if self.children { vec!["Children", "    Self"] } else { vec!["Overhead"] };
         titles.extend(self.report.sample_counts.then_some("     Samples"));
         titles.extend(self.columns.iter().map(|column| match column {
@@ -219,7 +219,7 @@ impl Page<'_> {
         titles
     }
 
-    fn cells(&self, row: &Row) -> Vec<Cow<'_, str>> {
+    pub fn cells(&self, row: &Row) -> Vec<Cow<'_, str>> {
         let weights = self.children.then_some(row.with_children).into_iter().chain([row.own]);
         let mut cells: Vec<Cow<str>> =
             weights.map(|weight| format!("{:.2}%", weight.percent_of(self.total)).into()).collect();
