@@ -5,16 +5,16 @@ use crate::support::{Sandbox, assert_has};
 
 const WHOLE: &str = "have the stack: ... spin heavy|light work descend main ... _start";
 /// Makes the kernel spend its time in a module.
-const ZRAM: &str =
+pub const ZRAM: &str =
     "modprobe zram; echo lz4hc >/sys/block/zram0/comp_algorithm; echo 64M >/sys/block/zram0/disksize
     dd if=text of=/dev/zram0 bs=1M oflag=direct status=none";
-const UNLOAD: &str = "echo 1 >/sys/block/zram0/reset; modprobe -r zram; modprobe -r lz4hc lz4hc_compress";
+pub const UNLOAD: &str = "echo 1 >/sys/block/zram0/reset; modprobe -r zram; modprobe -r lz4hc lz4hc_compress";
 const IN_MODULE: &str = "LZ4HC_compress_generic* ([lz4hc_compress])";
 /// Installs the kernel's debug package for the command that follows.
-const WITH_DEBUG_PACKAGE: &str =
+pub const WITH_DEBUG_PACKAGE: &str =
     "unshare -m sh -c 'mount --bind $GUEST_KERNEL/usr/lib/debug /usr/lib/debug; exec \"$@\"' -";
 
-fn guest() -> Sandbox {
+pub fn guest() -> Sandbox {
     assert_in_guest();
     Sandbox::with_chain()
 }

@@ -3,6 +3,8 @@
 #[macro_use]
 mod support;
 
+mod annotate;
+mod browser;
 mod cases;
 mod chroot;
 mod errors;
