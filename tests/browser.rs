@@ -26,7 +26,7 @@ fn the_table_unfolds_and_leads_to_calls_flames_and_code() {
     let sandbox = recorded_chain("");
     let [work, heavy, light] = ["work", "heavy", "light"].map(|function| share_of(&sandbox, function));
     let mut terminal = Terminal::start(&sandbox, "prof report");
-    terminal.shows(r"^Samples: \d+ of 'cpu-clock.*\n Children +Self +Command +Shared Object +Symbol$");
+    terminal.shows(r"^\d+ samples of 'cpu-clock.*\n Children +Self +Command +Shared Object +Symbol$");
     terminal.shows(&format!(r"^\+ +{heavy} +\S+ +chain +chain +\[\.\] heavy$"));
     terminal.press("?").shows("Unfold or fold one level").shows("List the keys").press("q");
 
@@ -150,8 +150,8 @@ fn top_follows_a_command_and_holds_back_its_output() {
     sandbox.write("go", "");
     terminal.press("/spin\r").shows(r"other +other +\[\.\] spin").lacks("chain");
     terminal.press("+").shows(r"← heavy\n.*← light");
-    let samples = terminal.find(r"Samples: (\d+) ");
-    terminal.lacks(&format!("Samples: {samples} ")).shows(r"← heavy\n.*← light");
+    let samples = terminal.find(r"^(\d+ samples)");
+    terminal.lacks(&samples).shows(r"← heavy\n.*← light");
     terminal.press("f").shows("frozen").press("\r").shows("in other: spin").press("qq");
     terminal.is_given_back(0).shows("^greeting");
 

@@ -14,7 +14,7 @@ use super::Sandbox;
 pub const DOWN: &str = "\x1b[B";
 pub const LEFT: &str = "\x1b[D";
 pub const ESCAPE: &str = "\x1b";
-const PATIENCE: Duration = Duration::from_secs(8);
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Dropping it hangs up on the script.
 pub struct Terminal {

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 
-use super::disassembly::{Instruction, Syntax, disassemble};
+use super::disassembly::{Flow, Instruction, Syntax, disassemble};
 use super::source::Sources;
 use crate::analysis::{Spot, Weight};
 use crate::replay::Replay;
@@ -85,7 +85,7 @@ pub struct Listing {
     pub file: String,
     pub instructions: Vec<Instruction>,
     pub lines: Vec<SourceLine>,
-    /// The function itself, and those inlined into it as `outer > inner`.
+    /// The function itself, and those inlined into it as `inner in outer (inlined)`.
     pub scopes: Vec<String>,
     /// By instruction: its scope and line.
     origins: Vec<(usize, Option<usize>)>,
@@ -119,10 +119,15 @@ impl Listing {
             if options.hides_inlined {
                 levels.drain(..levels.len().saturating_sub(1));
             }
-            let inlined: Vec<_> =
-                levels.iter().rev().skip(1).filter_map(|level| level.function.as_deref()).collect();
-            let scope =
-                if inlined.is_empty() { 0 } else { scopes.insert_full(inlined.join(" > ") + " (inlined)").0 };
+            let inlined: Vec<_> = levels[..levels.len().saturating_sub(1)]
+                .iter()
+                .filter_map(|level| level.function.as_deref())
+                .collect();
+            let scope = if inlined.is_empty() {
+                0
+            } else {
+                scopes.insert_full(inlined.join(" in ") + " (inlined)").0
+            };
             let line = levels
                 .into_iter()
                 .next()
@@ -233,7 +238,7 @@ impl Listing {
                 let base = if with_addresses { 0 } else { self.address() };
                 let text = match instruction.flow {
                     // The name would only repeat that of this function.
-                    super::Flow::Jump(target) => {
+                    Flow::Jump(target) => {
                         let words =
                             instruction.text.split(' ').take_while(|word| *word != format!("{target:x}"));
                         format!("{} {:x}", words.collect::<Vec<_>>().join(" "), target.wrapping_sub(base))

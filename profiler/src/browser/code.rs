@@ -161,7 +161,7 @@ fn arrow(line: usize, from: usize, to: usize) -> &'static str {
 
 impl Screen for CodeScreen {
     fn title(&self, data: &Data) -> String {
-        let samples = crate::text::count(self.counts.total.samples, "sample");
+        let samples = data.event().amount(self.counts.total);
         let callees = if self.counts.with_callees { " with callees" } else { "" };
         format!(
             "{samples} of '{}'{callees} in {}: {}",
@@ -228,6 +228,7 @@ impl Screen for CodeScreen {
             Key::BackTab => self.go_to_hot(Some(-1)),
             Key::Char('s') => self.toggle(View::Instructions, data)?,
             Key::Char('S') => self.toggle(View::Source, data)?,
+            Key::Char('t') if data.event().is_time && self.unit == Unit::Period => self.unit = Unit::Percent,
             Key::Char('t') => self.unit = [Unit::Period, Unit::Samples, Unit::Percent][self.unit as usize],
             Key::Char('o') => self.with_addresses ^= true,
             Key::Char('j') => self.draws_jumps ^= true,

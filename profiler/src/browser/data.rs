@@ -11,22 +11,27 @@ use crate::analysis::{
 use crate::annotate;
 use crate::machine::Machine;
 use crate::perfdata::sys::PERF_SAMPLE_CALLCHAIN;
-use crate::replay::Replay;
+use crate::replay::{Item, Replay};
 use crate::symbols::{Function, FunctionId, Names, Naming};
+use crate::text::count;
 use crate::view::call_graph::Style;
 use crate::view::report::{Page, Report, ThreadNames};
 use crate::view::source_line;
+use crate::view::table::duration;
 
 /// The samples of one event, a group at a time.
 pub struct Samples<'a> {
     pub name: String,
     pub has_stacks: bool,
+    /// Whether the periods are nanoseconds, and all that is known.
+    pub is_time: bool,
     pub stacks: Vec<WeighedStack<'a>>,
 }
 
 pub struct Event {
     pub name: String,
     pub has_stacks: bool,
+    pub is_time: bool,
     pub tree: CallTree,
     pub rows: Vec<Row>,
     pub spots: Spots,
@@ -118,7 +123,7 @@ impl Data {
         let (grouping, mut records) = (self.grouping(), 0);
         let goes_on = self.replay.advance_with_records(|item, _, _| {
             records += 1;
-            if let Some(crate::replay::Item::Sample(hit)) = item {
+            if let Some(Item::Sample(hit)) = item {
                 name_thread(&mut self.thread_names, grouping, &hit);
                 take(hit);
             }
@@ -128,7 +133,12 @@ impl Data {
 
     pub(super) fn samples_of<'a>(&self, event: usize, stacks: Vec<WeighedStack<'a>>) -> Samples<'a> {
         let event = &self.replay.metadata.events[event];
-        Samples { name: event.name.clone(), has_stacks: event.attr.samples(PERF_SAMPLE_CALLCHAIN), stacks }
+        Samples {
+            name: event.name.clone(),
+            has_stacks: event.attr.samples(PERF_SAMPLE_CALLCHAIN),
+            is_time: false,
+            stacks,
+        }
     }
 
     /// Replaces the events, and stays with the one of the same name.
@@ -253,8 +263,8 @@ impl Data {
         let position = format!(" ({} of {})", self.current + 1, self.events.len());
         let parts = [
             Some(format!(
-                "Samples: {} of '{}'{}",
-                event.total().samples,
+                "{} of '{}'{}",
+                event.amount(event.total()),
                 event.name,
                 if self.events.len() > 1 { &position } else { "" }
             )),
@@ -263,7 +273,7 @@ impl Data {
             in_kernel.map(|in_kernel| if in_kernel { "kernel only" } else { "no kernel" }.to_owned()),
             (!search.is_empty()).then(|| format!("search: {search}")),
             (!self.state.is_empty()).then(|| self.state.clone()),
-            Some(format!("event count: {}", event.total().period)),
+            (!event.is_time).then(|| format!("event count: {}", event.total().period)),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
@@ -276,7 +286,7 @@ impl Data {
 
 impl Event {
     fn new(samples: Samples, names: &Names, machine: &Machine, report: &Report) -> Self {
-        let Samples { name, has_stacks, stacks } = samples;
+        let Samples { name, has_stacks, is_time, stacks } = samples;
         let options = TableOptions { columns: &report.columns, children: true, selection: &report.selection };
         let tabulate = || {
             let tree = CallTree::of_stacks(stacks.iter().copied(), names, true, |frame| frame);
@@ -284,7 +294,16 @@ impl Event {
             (tree, rows)
         };
         let ((tree, rows), spots) = rayon::join(tabulate, || Spots::new(&stacks, names));
-        Self { name, has_stacks, tree, rows, spots, functions: OnceCell::new() }
+        Self { name, has_stacks, is_time, tree, rows, spots, functions: OnceCell::new() }
+    }
+
+    /// `12 samples`, or `1.50 ms`.
+    pub fn amount(&self, weight: Weight) -> String {
+        if self.is_time {
+            duration(weight.period).trim_end().to_owned()
+        } else {
+            count(weight.samples, "sample")
+        }
     }
 
     pub fn total(&self) -> Weight {

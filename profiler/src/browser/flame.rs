@@ -189,7 +189,7 @@ impl Screen for FlameScreen {
             }
         }
         let Spoke { label, weight, .. } = self.levels[depth][index].spoke;
-        let samples = crate::text::count(weight.samples, "sample");
+        let samples = data.event().amount(weight);
         put(
             buffer,
             detail,

@@ -5,6 +5,7 @@ use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 
 use super::data::{Samples, Zoom};
+use super::flame::FlameScreen;
 use super::keys::Key;
 use super::paint::{Cursor, HEADING, PLAIN, heat, matches, put, split_top};
 use super::{Action, Data, KeyList, Question, Screen, TableScreen};
@@ -86,6 +87,7 @@ impl LockScreen {
             Samples {
                 name: format!("{} of {}", SIDES[side].to_lowercase(), lock.label()),
                 has_stacks: true,
+                is_time: true,
                 stacks,
             }
         };
@@ -183,7 +185,7 @@ impl Screen for LockScreen {
                 let screen: Box<dyn Screen> = if key == Key::Enter {
                     Box::new(TableScreen::new(data))
                 } else {
-                    Box::<super::flame::FlameScreen>::default()
+                    Box::<FlameScreen>::default()
                 };
                 return Ok(Action::Open(screen));
             }

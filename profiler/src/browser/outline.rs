@@ -153,7 +153,9 @@ impl Outline {
                         .is_some_and(|root| self.opened_rows.contains(&self.lines[root].path))
             };
             let by_default = || match &line.item {
-                Item::Row(_) => opens_all(),
+                Item::Row(row) => {
+                    data.event().rows[*row].with_children.percent_of(whole) >= threshold && opens_all()
+                }
                 Item::Branch(branch) => {
                     branch.is_only || (branch.spoke.weight.percent_of(whole) >= threshold && opens_all())
                 }

@@ -17,8 +17,8 @@ pub fn read(address: u64, size: u64) -> io::Result<Vec<u8>> {
     let segments = FileHeader64::<NativeEndian>::parse(&*start)
         .and_then(|header| header.program_headers(NativeEndian, &*start))
         .map_err(io::Error::other)?;
-    let loaded = segments.iter().filter(|segment| segment.p_type(NativeEndian) == PT_LOAD);
-    let offset = loaded.into_iter().find_map(|segment| {
+    let mut loaded = segments.iter().filter(|segment| segment.p_type(NativeEndian) == PT_LOAD);
+    let offset = loaded.find_map(|segment| {
         let distance = address.checked_sub(segment.p_vaddr(NativeEndian))?;
         (distance.checked_add(size)? <= segment.p_filesz(NativeEndian))
             .then(|| segment.p_offset(NativeEndian) + distance)

@@ -238,10 +238,7 @@ impl Choice {
         out.flush()?;
         if let Some(first) = failures.first() {
             ensure!(written > 0, "{first:#}");
-            log::warn!(
-                "left out {}, the hottest of them as prof {first:#}",
-                count(failures.len() as u64, "function")
-            );
+            log::warn!("left out {}. The hottest: {first:#}", count(failures.len() as u64, "function"));
         }
         Ok(())
     }

@@ -21,6 +21,7 @@ mod stat;
 mod test;
 mod top;
 mod trace;
+mod watch;
 
 use std::ffi::OsString;
 use std::fs::File;

@@ -1,7 +1,6 @@
 //! `prof top`
 
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -13,14 +12,16 @@ use super::annotate::Disassembling;
 use super::reading::{Choosing, without_letters};
 use super::record::{Sampling, parse_duration};
 use super::report::{parse_column, parse_percent};
+use super::watch::watch;
 use super::{Global, print};
 use crate::analysis::Column;
 use crate::binary::{Locator, Root};
 use crate::browser::{self, Data, Live, LiveOptions, TableScreen, Terminal};
 use crate::capture::CallGraph;
-use crate::record::{self, Output, Settings};
-use crate::replay::{Input, Options, Replay};
-use crate::symbols::KernelFiles;
+use crate::progress;
+use crate::record::Settings;
+use crate::replay::{Options, Replay};
+use crate::symbols::{Detail, KernelFiles};
 use crate::view::call_graph::{Layout, Style};
 use crate::view::report::Report;
 
@@ -127,7 +128,7 @@ impl Top {
         let options = Options {
             locator: Locator::new(Root::Own, global.cache()),
             kernel_files: KernelFiles::open(self.vmlinux, None)?,
-            detail: crate::symbols::Detail { inlined: self.inline, ..report.detail() },
+            detail: Detail { inlined: self.inline, ..report.detail() },
             max_frames: self.max_stack.map(|frames| frames as usize),
             ..Options::default()
         };
@@ -135,6 +136,7 @@ impl Top {
         let settings = self.sampling.settings(global, self.command, None)?;
         let settings = Settings { zstd_level: None, stdout_is_ours: true, ..settings };
 
+        progress::hide();
         let terminal = browses.then(Terminal::open).transpose()?;
         // Gives an exit status if it was the user who ended it.
         let show = |input| {
@@ -165,22 +167,7 @@ impl Top {
             data.finish();
             shown.map(|status| (was_left || status != 0).then_some(status))
         };
-        let (status, shown) = watch(settings, show)?;
+        let (status, shown) = watch(settings, "the recording", show)?;
         Ok(shown?.unwrap_or(status))
     }
-}
-
-/// Records through a pipe into `show`. Gives the recorder's exit status, and what `show` gives.
-fn watch<T: Send>(settings: Settings, show: impl FnOnce(Input) -> T + Send) -> Result<(u8, T)> {
-    let (reader, writer) = std::io::pipe()?;
-    let input = Input { file: OwnedFd::from(reader).into(), name: "the recording".to_owned() };
-    std::thread::scope(|scope| {
-        let (viewer, mut notes) = (scope.spawn(|| show(input)), Vec::new());
-        let status = record::record(settings, &mut Output::stream(OwnedFd::from(writer).into()), |account| {
-            notes = account.notes()
-        });
-        let shown = viewer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        notes.iter().for_each(|note| log::warn!("{note}"));
-        Ok((status?, shown))
-    })
 }

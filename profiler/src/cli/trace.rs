@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::BufWriter;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -14,14 +14,15 @@ use wildmatch::WildMatch;
 use super::choice::{EventChoice, Targeting};
 use super::reading::open_input;
 use super::record::parse_ring_size;
+use super::watch::watch;
 use super::{Global, open_log};
 use crate::binary::{Locator, Root};
 use crate::capture::catalog::syscall_format;
 use crate::capture::{CallGraph, EventList, EventRequest, EventSpec, Limits, Target};
 use crate::fetch::syscalls::{self, Choice};
 use crate::progress;
-use crate::record::{self, Output, Settings};
-use crate::replay::{Filter, Input, Options, Replay};
+use crate::record::Settings;
+use crate::replay::{Filter, Options, Replay};
 use crate::symbols::Detail;
 use crate::text::{nearest, split_outside_brackets};
 use crate::tracepoint::syscalls::{Signatures, all as all_syscalls};
@@ -157,20 +158,9 @@ impl Trace {
             stdout_is_ours: uses_stdout,
             ..Settings::new(target, self.command)
         };
-        // The recording goes through a pipe to the view, which ends it by leaving.
-        let ((reader, writer), out) = (std::io::pipe()?, open_output(self.output)?);
-        let input = Input { file: OwnedFd::from(reader).into(), name: "the trace".to_owned() };
-        std::thread::scope(|scope| {
-            let viewer = scope.spawn(|| show(&view, input, options, out));
-            let mut notes = Vec::new();
-            let status =
-                record::record(settings, &mut Output::stream(OwnedFd::from(writer).into()), |account| {
-                    notes = account.notes()
-                });
-            let shown = viewer.join().expect("the view does not panic");
-            notes.iter().for_each(|note| log::warn!("{note}"));
-            status.and_then(|status| shown.map(|()| status))
-        })
+        let out = open_output(self.output)?;
+        let (status, shown) = watch(settings, "the trace", |input| show(&view, input, options, out))?;
+        shown.map(|()| status)
     }
 
     fn specs(&self, global: &Global, target: &Target, view: &mut trace::Trace) -> Result<Vec<EventSpec>> {

@@ -6,12 +6,14 @@ use std::ops::Range;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
 use object::{
-    Architecture, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationKind, RelocationTarget,
-    SymbolKind,
+    Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationKind,
+    RelocationTarget, SymbolKind,
 };
 
 use super::demangle::demangle;
+use super::dwarf::DwarfFrame;
 use super::kallsyms::Kallsyms;
+use super::names::Unnamed;
 use super::resolver::{Context, Files, Resolver};
 use crate::binary::{Elf, is_code};
 use crate::capture::kcore;
@@ -50,9 +52,9 @@ pub struct Level {
 
 impl<'a> Code<'a> {
     pub(super) fn read(resolver: &'a Resolver, context: Context<'a>, start: u64) -> Result<Self> {
-        let explain = |cause: super::Unnamed| anyhow!("{}: {}", context.image.name, cause.advice());
+        let explain = |cause: Unnamed| anyhow!("{}: {}", context.image.name, cause.advice());
         let files = resolver.files(context);
-        if !context.image.in_kernel() || files.is_err_and(|cause| cause == super::Unnamed::Generated) {
+        if !context.image.in_kernel() || files.is_err_and(|cause| cause == Unnamed::Generated) {
             files.map_err(explain)?;
         }
         let function = resolver.function_at(context, start).map_err(explain)?;
@@ -101,7 +103,7 @@ impl<'a> Code<'a> {
         let in_section = || cut((elf.section_range(section.as_ref()?).start, section.as_ref()?.data().ok()?));
         let Some(bytes) = elf.code_segments().find_map(cut).or_else(in_section) else { return Ok(None) };
         let mut code = Self { bitness, ..Self::new(Origin::File(files), context, address, bytes) };
-        if let Some(section) = section.filter(|_| object.kind() == object::ObjectKind::Relocatable) {
+        if let Some(section) = section.filter(|_| object.kind() == ObjectKind::Relocatable) {
             code.link(elf, &object, &section);
         }
         Ok(Some(code))
@@ -198,7 +200,7 @@ impl<'a> Code<'a> {
             return vec![Level { function: None, line: line.map(|(file, number)| (file.into(), number)) }];
         };
         let frames = dwarf.frames(address, self.context.locator).into_iter();
-        let level = |frame: super::dwarf::DwarfFrame| Level {
+        let level = |frame: DwarfFrame| Level {
             function: frame.function.map(|name| self.show(name)),
             line: frame.line.map(|(file, number)| (file.into(), number)),
         };

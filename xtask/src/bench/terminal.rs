@@ -58,7 +58,8 @@ impl Session {
         let (slave, mut command) = (ioctl_tiocgptpeer(&master, flags)?, command.into());
         command.env("TERM", "xterm").stdin(slave.try_clone()?).stdout(slave.try_clone()?).stderr(slave);
         let take_terminal = || {
-            Ok(rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(std::io::stdin()))?)
+            Ok(rustix::process::setsid()
+                .and_then(|_| rustix::process::ioctl_tiocsctty(rustix::stdio::stdin()))?)
         };
         // SAFETY: between `fork` and `exec` there are only two system calls.
         let child = unsafe { command.pre_exec(take_terminal) }.spawn()?;
