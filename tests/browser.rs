@@ -59,6 +59,18 @@ fn the_table_unfolds_and_leads_to_calls_flames_and_code() {
 }
 
 #[test]
+fn annotate_opens_the_code_and_follows_calls() {
+    needs!("sampling", "gcc");
+    let sandbox = recorded_chain("");
+    let mut terminal = Terminal::start(&sandbox, "prof annotate --children work");
+    terminal.shows("with callees in chain: work$").shows(r"→ call +\w+ <heavy>");
+    terminal.press("\r").shows("in chain: heavy$").press("q\t\r").shows("in chain: light$");
+    terminal.press("qq").is_given_back(0);
+    let mut piped = Terminal::start(&sandbox, "prof report --tui >copy </dev/null");
+    piped.shows(r"\[\.\] heavy").press("q").is_given_back(0);
+}
+
+#[test]
 fn zoom_and_events_choose_the_rows() {
     needs!("sampling", "gcc");
     let sandbox = Sandbox::with_chain();
