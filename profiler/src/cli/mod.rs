@@ -1,5 +1,6 @@
 //! The command line: a file a command. Each turns flags into checked settings, and calls the library.
 
+mod annotate;
 mod archive;
 mod bench;
 mod buildid_cache;
@@ -22,8 +23,10 @@ mod sched;
 mod script;
 mod stat;
 mod test;
+mod top;
 mod trace;
 mod version;
+mod watch;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -82,6 +85,10 @@ enum Command {
     Record(record::Record),
     /// Show where the samples fell, as a table with call graphs
     Report(report::Report),
+    /// Show where the time goes right now
+    Top(Box<top::Top>),
+    /// Show a function's source and instructions, with their samples
+    Annotate(Box<annotate::Annotate>),
     /// Print each sample with its stack
     Script(script::Script),
     /// Draw a flame graph
@@ -133,6 +140,8 @@ pub fn main() -> ExitCode {
         Command::List(command) => command.run(&global),
         Command::Bench(command) => command.run(),
         Command::Report(command) => command.run(&global),
+        Command::Top(command) => command.run(&global),
+        Command::Annotate(command) => command.run(&global),
         Command::Script(command) => command.run(&global),
         Command::Flamegraph(command) => command.run(&global),
         Command::Test(command) => command.run(&global),
@@ -164,6 +173,8 @@ fn command() -> clap::Command {
     perf_table::add_accepted_flags(Cli::command())
         .mut_subcommand("data", data::adjust)
         .mut_subcommand("report", report::adjust)
+        .mut_subcommand("top", top::adjust)
+        .mut_subcommand("annotate", report::adjust)
         .mut_subcommand("script", script::adjust)
         .mut_subcommand("lock", lock::adjust)
         .mut_subcommand("sched", sched::adjust)

@@ -4,12 +4,14 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
+use super::annotate::Disassembling;
 use super::reading::{Choosing, Opened, Reading, without_letters};
 use super::{Global, print};
 use crate::analysis::{Column, Order};
+use crate::browser::{self, Data};
 use crate::perfdata::sys::{PERF_SAMPLE_BRANCH_CALL_STACK, PERF_SAMPLE_BRANCH_STACK};
 use crate::symbols::Detail;
-use crate::view::call_graph::Style;
+use crate::view::call_graph::{Layout, Style};
 use crate::view::report::Number;
 use crate::view::{branches, header, report, tasks};
 
@@ -41,9 +43,12 @@ enum Key {
     after_help = "Examples:\n  prof report --no-children --sort dso,symbol\n  prof report -g none -- ./app"
 )]
 pub struct Report {
-    /// Print text, as prof always does
+    /// Print text, as is the default without a terminal
     #[arg(long)]
     stdio: bool,
+    /// Open the browser, as is the default on a terminal
+    #[arg(long, conflicts_with_all = ["stdio", "field_separator", "stats", "header", "header_only", "tasks", "mmaps", "dump_raw_trace", "branch_stack"])]
+    tui: bool,
     /// The columns: comm, pid, tid, dso, symbol, srcline, cpu [default: comm,dso,symbol]; for branches also dso_from, dso_to, symbol_from, symbol_to, mispredict, cycles
     #[arg(short, long, value_name = "KEYS", value_delimiter = ',', value_parser = parse_key)]
     sort: Vec<Key>,
@@ -105,6 +110,8 @@ pub struct Report {
     #[arg(long)]
     header_only: bool,
     #[command(flatten)]
+    disassembling: Disassembling,
+    #[command(flatten)]
     choosing: Choosing,
     #[command(flatten)]
     reading: Reading,
@@ -133,6 +140,17 @@ impl Report {
             .filter_map(|key| if let branches::Key::Plain(column) = *key { Some(column) } else { None })
             .collect();
         let needs_branches = self.branch_stack || columns.len() < keys.len();
+        let wants_text = self.stdio
+            || self.stats
+            || self.tasks
+            || self.mmaps
+            || self.dump_raw_trace
+            || needs_branches
+            || self.header
+            || self.header_only
+            || self.field_separator.is_some()
+            || matches!(call_graph.layout, Layout::Flat | Layout::Folded);
+        let browses = self.tui || (!wants_text && browser::is_interactive());
         let report = report::Report {
             columns: if keys.is_empty() {
                 vec![Column::Comm, Column::File, Column::Function]
@@ -158,7 +176,8 @@ impl Report {
             (report.detail(), report.needs_stacks())
         };
         let records = self.reading.records(false);
-        let Opened { mut replay, status } = self.reading.open(global, records, detail, needs_stacks)?;
+        let Opened { mut replay, status } =
+            self.reading.open(global, records, detail, needs_stacks || browses)?;
         let has_branches = replay.metadata.events.iter().any(|event| {
             event.attr.samples(PERF_SAMPLE_BRANCH_STACK)
                 && event.attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) == 0
@@ -168,6 +187,11 @@ impl Report {
             "the recording has no branches: `perf record -b` takes them, on a CPU that has LBR"
         );
         let shows_branches = needs_branches || (has_branches && !self.no_branch_stack);
+        if browses && (self.tui || !shows_branches) {
+            return Ok(
+                browser::browse_table(self.disassembling.apply(Data::read(replay, report)))?.max(status)
+            );
+        }
         print(|out| {
             if self.header || self.header_only {
                 header::write_header(&replay.metadata, out)?;
@@ -211,7 +235,13 @@ fn parse_key(text: &str) -> Result<Key> {
         .1)
 }
 
-fn parse_percent(text: &str) -> Result<f64> {
+pub fn parse_column(text: &str) -> Result<Column> {
+    let mut matches = COLUMNS.iter().filter(|(name, _)| name.starts_with(text.trim()));
+    let only = matches.next().filter(|_| matches.next().is_none());
+    Ok(only.with_context(|| format!("prof sorts by {}", COLUMNS.map(|(name, _)| name).join(", ")))?.1)
+}
+
+pub fn parse_percent(text: &str) -> Result<f64> {
     text.trim_end_matches('%')
         .parse()
         .ok()

@@ -32,7 +32,6 @@ pub mod flag {
     pub const COMM_EXEC: u64 = 1 << 24;
     pub const USE_CLOCKID: u64 = 1 << 25;
     pub const KSYMBOL: u64 = 1 << 29;
-    pub const CONTEXT_SWITCH: u64 = 1 << 26;
     pub const BUILD_ID: u64 = 1 << 34;
     pub const DEFER_CALLCHAIN: u64 = 1 << 38;
 }

@@ -123,6 +123,7 @@ impl Features {
         let mut sections = self.sections();
         sections.insert(EVENT_DESC, describe_events(events));
         Stored {
+            may_stay_unfinished: true,
             attrs: events.iter().map(|event| (event.attr.stored_bytes(), event.ids.clone())).collect(),
             sections,
             prologue: Vec::new(),

@@ -27,6 +27,8 @@ pub struct Stored {
     pub sections: BTreeMap<u64, Vec<u8>>,
     /// The records at the start that describe the session, such as its maps of threads and CPUs.
     pub prologue: Vec<u8>,
+    /// Whether a file may be left without its sections, and so needs them as records too.
+    pub may_stay_unfinished: bool,
 }
 
 #[derive(Default)]

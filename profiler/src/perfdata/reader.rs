@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel, sync_channel};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Dir, Mode, OFlags};
@@ -260,6 +261,15 @@ impl Batches {
         self.is_pipe && self.next.is_none()
     }
 
+    /// Whether the next batch is still to come after so long a wait.
+    pub fn is_pending(&mut self, patience: Duration) -> bool {
+        match self.next.take().map_or_else(|| self.ready.recv_timeout(patience), Ok) {
+            Ok(batch) => self.next = Some(batch),
+            Err(error) => return error == RecvTimeoutError::Timeout,
+        }
+        false
+    }
+
     pub fn give_back(&self, batch: Batch) {
         // The reader may be done.
         let _ = self.used.send(batch);
@@ -267,8 +277,7 @@ impl Batches {
 
     /// Before the end of a pipe, its writer may be silent for good, and is not waited for.
     pub fn finish(self) -> Summary {
-        let is_unfinished = self.is_pipe
-            && !matches!(self.ready.try_recv(), Err(std::sync::mpsc::TryRecvError::Disconnected));
+        let is_unfinished = self.is_pipe && !matches!(self.ready.try_recv(), Err(TryRecvError::Disconnected));
         drop(self.ready);
         if is_unfinished {
             Summary::default()

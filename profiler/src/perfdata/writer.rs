@@ -70,7 +70,9 @@ impl Writer {
         let data_start = bytes.len() as u64;
         let mut build_ids = Vec::new();
         // The sections come last, so a pipe, and a file that is never finished, need them as records.
-        for (feature, mut section) in stored.sections.clone() {
+        for (feature, mut section) in
+            stored.sections.clone().into_iter().filter(|_| is_pipe || stored.may_stay_unfinished)
+        {
             if feature == features::BUILD_ID {
                 let mut table = Features::default();
                 table.parse(feature, Cursor::new(&section, false));

@@ -8,6 +8,7 @@ mod unnamed;
 
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use hashbrown::HashMap;
@@ -47,7 +48,7 @@ pub struct Options {
 
 pub enum Item {
     Sample(Hit),
-    Lost { origin: Origin, comm: CommId, count: u64 },
+    Lost { origin: Origin, count: u64 },
 }
 
 /// One record, for a reader that needs more than its item.
@@ -79,6 +80,8 @@ pub struct Replay {
     pub stacks: Stacks,
     pub symbolizer: Symbolizer,
     pub quality: Quality,
+    /// How long `advance` waits for a live recording before it returns without items.
+    pub patience: Duration,
     name: String,
     filter: filter::Checked,
     max_frames: usize,
@@ -116,6 +119,7 @@ impl Replay {
             stacks: Stacks::default(),
             symbolizer: Symbolizer::new(locator, kernel, detail),
             quality: Quality::default(),
+            patience: Duration::MAX,
             name,
             filter,
             max_frames: max_frames.unwrap_or(usize::MAX),
@@ -144,6 +148,9 @@ impl Replay {
 
     #[inline]
     pub fn advance_fully(&mut self, mut take: impl FnMut(Step)) -> bool {
+        if self.batches.is_pending(self.patience) {
+            return true;
+        }
         let Some(batch) = self.batches.next() else { return false };
         let mut records = batch.iter().map(|(_, bytes)| bytes);
         while let (rest, Some(bytes)) = (records.clone(), records.next()) {
@@ -220,11 +227,7 @@ impl Replay {
         }
         self.machine.apply(origin.time, record);
         self.quality.add_record(record);
-        if let Record::Lost(count) = *record {
-            Some(Item::Lost { origin, comm: self.machine.comm(origin.tid), count })
-        } else {
-            None
-        }
+        if let Record::Lost(count) = *record { Some(Item::Lost { origin, count }) } else { None }
     }
 
     /// Each event that a sample has read, with what it has counted since its last one, if anything.

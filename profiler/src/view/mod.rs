@@ -16,7 +16,7 @@ pub mod script;
 pub mod script_fields;
 pub mod stat;
 mod syscall;
-mod table;
+pub mod table;
 pub mod tasks;
 pub mod trace;
 
@@ -24,7 +24,7 @@ use crate::symbols::{Line, Names};
 use crate::text::base_name;
 
 /// `app.c:12`, or with the file's whole path.
-fn source_line(names: &Names, line: Line, full_path: bool) -> String {
+pub fn source_line(names: &Names, line: Line, full_path: bool) -> String {
     let file = names.file(line);
     format!("{}:{}", if full_path { file } else { base_name(file) }, line.number)
 }

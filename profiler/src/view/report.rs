@@ -9,7 +9,7 @@ use unicode_width::UnicodeWidthStr;
 use super::call_graph::{Layout, Printer, Style};
 use super::source_line;
 use crate::analysis::{
-    BranchOptions, Branches, CallTree, Column, Group, Grouping, Order, Profile, Row, Selection, Table,
+    BranchOptions, Branches, CallTree, Column, Group, Grouping, Hit, Order, Profile, Row, Selection, Table,
     TableOptions, Weight,
 };
 use crate::machine::{CommId, Machine};
@@ -50,19 +50,19 @@ pub enum Number {
 }
 
 /// The table of one event, as it is to be shown.
-struct Page<'a> {
-    report: &'a Report,
-    names: &'a Names,
-    machine: &'a Machine,
+pub struct Page<'a> {
+    pub report: &'a Report,
+    pub names: &'a Names,
+    pub machine: &'a Machine,
     /// The name of each process and thread, for the columns of their ids.
-    thread_names: &'a ThreadNames,
-    columns: Vec<Column>,
-    children: bool,
-    total: Weight,
+    pub thread_names: &'a ThreadNames,
+    pub columns: Vec<Column>,
+    pub children: bool,
+    pub total: Weight,
 }
 
 /// By whether it is a process, and its id.
-type ThreadNames = hashbrown::HashMap<(bool, u32), CommId>;
+pub type ThreadNames = hashbrown::HashMap<(bool, u32), CommId>;
 
 impl Report {
     /// Whether anything beyond the sampled function is shown.
@@ -87,14 +87,7 @@ impl Report {
         let mut thread_names = ThreadNames::new();
         let stacks = replay.for_each_sample(|hit| {
             profile.add(hit);
-            if grouping.tid {
-                thread_names.insert((false, hit.origin.tid), hit.comm);
-            }
-            if grouping.pid
-                && (hit.origin.tid == hit.origin.pid || !thread_names.contains_key(&(true, hit.origin.pid)))
-            {
-                thread_names.insert((true, hit.origin.pid), hit.comm);
-            }
+            name_thread(&mut thread_names, grouping, hit);
         });
         let (names, machine) = (&replay.symbolizer.names, &replay.machine);
         let totals = profile.totals.clone();
@@ -238,7 +231,7 @@ impl Page<'_> {
         )
     }
 
-    fn titles(&self) -> Vec<&'static str> {
+    pub fn titles(&self) -> Vec<&'static str> {
         let numbers = self.numbers().map(|number| match number {
             Number::Children => "Children",
             Number::Own if self.children => "    Self",
@@ -249,7 +242,7 @@ impl Page<'_> {
         numbers.chain(self.columns.iter().map(|column| column.title())).collect()
     }
 
-    fn cells(&self, row: &Row) -> Vec<Cow<'_, str>> {
+    pub fn cells(&self, row: &Row) -> Vec<Cow<'_, str>> {
         let numbers = self.numbers().map(|number| match number {
             Number::Children => format!("{:.2}%", row.with_children.percent_of(self.total)),
             Number::Own => format!("{:.2}%", row.own.percent_of(self.total)),
@@ -320,4 +313,15 @@ fn rounded(count: u64) -> String {
         .into_iter()
         .fold((count, " "), |(n, unit), next| if n > 1000 { (n / 1000, next) } else { (n, unit) });
     format!("{number}{unit}")
+}
+
+/// A process goes by the name of its first thread.
+pub fn name_thread(names: &mut ThreadNames, grouping: Grouping, hit: &Hit) {
+    let (pid, tid) = (hit.origin.pid, hit.origin.tid);
+    if grouping.tid {
+        names.insert((false, tid), hit.comm);
+    }
+    if grouping.pid && (tid == pid || !names.contains_key(&(true, pid))) {
+        names.insert((true, pid), hit.comm);
+    }
 }

@@ -127,7 +127,7 @@ impl Printer<'_> {
                 }
             }
             // A call that was under way may have lost its end, and would take that of a later one.
-            (Some(Item::Lost { origin, count, .. }), _) => {
+            (Some(Item::Lost { origin, count }), _) => {
                 self.show_unshown(machine);
                 self.pending.clear();
                 let line = if self.trace.json {
