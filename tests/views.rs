@@ -16,7 +16,7 @@ fn recorded_by(tool: &str) -> Sandbox {
 }
 
 /// Without comments, blank lines and the widths of columns.
-fn content(text: &str) -> Vec<String> {
+pub fn content(text: &str) -> Vec<String> {
     let lines = text
         .lines()
         .filter(|line| !line.starts_with('#'))
@@ -25,7 +25,7 @@ fn content(text: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_same_as_perf(sandbox: &Sandbox, arguments: &str, in_any_order: bool) {
+pub fn assert_same_as_perf(sandbox: &Sandbox, arguments: &str, in_any_order: bool) {
     let [mut ours, mut theirs] =
         ["prof", "perf"].map(|tool| content(&sandbox.ok(&format!("{tool} {arguments}")).stdout));
     if in_any_order {

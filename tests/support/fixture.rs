@@ -14,13 +14,29 @@ type Field = (u64, usize);
 
 impl Fixture {
     pub fn new(big_endian: bool) -> Self {
+        Self::with_flags(big_endian, 0)
+    }
+
+    /// It can hold only samples and their deferred chains.
+    pub fn with_deferred_chains() -> Self {
+        const SAMPLE_ID_ALL_AND_DEFER_CALLCHAIN: u64 = 1 << 18 | 1 << 38;
+        Self::with_flags(false, SAMPLE_ID_ALL_AND_DEFER_CALLCHAIN)
+    }
+
+    pub fn deferred_chain(&mut self, cookie: u64, frames: &[u64]) -> &mut Self {
+        let words = [cookie, frames.len() as u64].into_iter().chain(frames.iter().copied());
+        let fields: Vec<_> = words.map(|word| (word, 8)).chain([(PID.into(), 4); 2]).collect();
+        self.record(22, 2, &fields, b"")
+    }
+
+    fn with_flags(big_endian: bool, flags: u64) -> Self {
         const IP_TID_CALLCHAIN: u64 = 0x23;
         let mut fixture = Self { bytes: Vec::new(), big_endian };
         fixture.put(&[(u64::from_le_bytes(*b"PERFILE2"), 8), (16, 8)]);
         fixture.record(
             64,
             0,
-            &[(1, 4), (64, 4), (0, 8), (1, 8), (IP_TID_CALLCHAIN, 8), (0, 8), (0, 8), (0, 8), (0, 8)],
+            &[(1, 4), (64, 4), (0, 8), (1, 8), (IP_TID_CALLCHAIN, 8), (0, 8), (flags, 8), (0, 8), (0, 8)],
             b"",
         );
         fixture

@@ -221,7 +221,15 @@ impl Stream {
             log::info!("not all sampled files are in the build-id cache: {error:#}");
         }
         account.kernel_problem = self.kernel.problem();
-        let finished = self.writer.finish(&self.late).map(|bytes| account.file_bytes = bytes);
+        let mapped = if self.machine.images.kernel().is_none() { map_no_kernel(&mut self.writer) } else { Ok(()) };
+        let finished = self.writer.finish(&self.late).map(|bytes| account.file_bytes = bytes).and(mapped);
         (account, finished)
     }
+}
+
+/// perf warns of hidden addresses if a recording has no mapping of the kernel, even where no sample is in it.
+fn map_no_kernel(writer: &mut Writer) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    Record::Mmap(Mmap::in_kernel(b"[kernel.kallsyms]_text", 0, 0)).write(&Origin::default(), &mut bytes);
+    writer.add(&bytes).and_then(|()| writer.flush())
 }

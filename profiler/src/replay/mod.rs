@@ -19,7 +19,7 @@ pub use self::filter::{Filter, TimeRanges};
 use self::unnamed::UnnamedTally;
 use crate::analysis::{Hit, RawStack, Selection, StackId, StackList, Stacks};
 use crate::binary::Locator;
-use crate::machine::{CommId, ImageId, Machine};
+use crate::machine::{ImageId, Machine};
 use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::reader::{Batches, Metadata, Reader, Summary};

@@ -87,7 +87,7 @@ impl Report {
         let mut thread_names = ThreadNames::new();
         let stacks = replay.for_each_sample(|hit| {
             profile.add(hit);
-            name_thread(&mut thread_names, grouping, hit);
+            name_thread(&mut thread_names, grouping, &hit);
         });
         let (names, machine) = (&replay.symbolizer.names, &replay.machine);
         let totals = profile.totals.clone();
