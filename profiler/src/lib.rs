@@ -4,6 +4,7 @@ mod analysis;
 mod binary;
 mod capture;
 pub mod cli;
+mod export;
 mod fetch;
 mod locks;
 mod machine;

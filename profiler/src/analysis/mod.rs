@@ -1,8 +1,12 @@
 //! Interned stacks, and what is computed on them. Nothing here reads or writes a file.
 
 mod branches;
+pub mod comparison;
 pub mod contention;
 pub mod durations;
+pub mod matching;
+pub mod named;
+pub mod paths;
 mod profile;
 pub mod scheduling;
 mod selection;

@@ -16,6 +16,14 @@ const RECENT_THREADS: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StackId(u32);
 
+impl StackId {
+    /// Stacks are numbered from zero, without gaps.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
 /// The addresses of one sample, leaf first.
 #[derive(Default)]
 pub struct RawStack {

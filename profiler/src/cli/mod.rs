@@ -5,6 +5,9 @@ mod bench;
 mod buildid_cache;
 mod buildid_list;
 mod choice;
+mod converting;
+mod diff;
+mod export;
 mod flamegraph;
 mod kallsyms;
 mod list;
@@ -81,6 +84,10 @@ enum Command {
     Script(script::Script),
     /// Draw a flame graph
     Flamegraph(flamegraph::Flamegraph),
+    /// Compare recordings, as a table or a flame graph
+    Diff(diff::Diff),
+    /// Write a recording for pprof, the Firefox Profiler or speedscope
+    Export(export::Export),
     /// Show who waited for which lock, and who held it
     Lock(Box<lock::Lock>),
     /// Show how long threads waited for a CPU, and who woke them
@@ -122,6 +129,8 @@ pub fn main() -> ExitCode {
         Command::Report(command) => command.run(&global),
         Command::Script(command) => command.run(&global),
         Command::Flamegraph(command) => command.run(&global),
+        Command::Diff(command) => command.run(&global),
+        Command::Export(command) => command.run(&global),
         Command::Test(command) => command.run(&global),
         Command::Kallsyms(command) => command.run(),
         Command::BuildidList(command) => command.run(&global),
@@ -144,6 +153,7 @@ fn command() -> clap::Command {
     Cli::command()
         .mut_subcommand("report", report::adjust)
         .mut_subcommand("script", script::adjust)
+        .mut_subcommand("diff", diff::adjust)
         .mut_subcommand("lock", lock::adjust)
         .mut_subcommand("sched", sched::adjust)
         .mut_subcommand("stat", stat::adjust)

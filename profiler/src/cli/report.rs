@@ -115,7 +115,7 @@ fn parse_column(text: &str) -> Result<Column> {
     Ok(only.with_context(|| format!("prof sorts by {}", COLUMNS.map(|(name, _)| name).join(", ")))?.1)
 }
 
-fn parse_percent(text: &str) -> Result<f64> {
+pub fn parse_percent(text: &str) -> Result<f64> {
     text.trim_end_matches('%')
         .parse()
         .ok()

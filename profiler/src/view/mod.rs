@@ -2,10 +2,12 @@
 
 pub mod call_graph;
 mod calls;
+pub mod diff;
 pub mod flamegraph;
 pub mod header;
 pub mod lock_tables;
 pub mod locks;
+pub mod page;
 pub mod report;
 pub mod sched;
 pub mod script;
