@@ -5,12 +5,15 @@ mod support;
 
 mod cases;
 mod chroot;
+mod diff;
 mod errors;
+mod exports;
 mod guest;
 mod kernel_fixtures;
 mod locks;
 mod names;
 mod oracles;
+mod page;
 mod record;
 mod travel;
 mod views;

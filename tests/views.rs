@@ -183,7 +183,7 @@ fn each_view_records_on_the_spot() {
             "{view}"
         );
     }
-    sandbox.ok("./chain 9000 & prof flamegraph -p $! --duration 0.3");
+    sandbox.ok("./chain 9000 & prof flamegraph -p $! --duration 0.3 -o flamegraph.svg");
     assert_has(&String::from_utf8(sandbox.read("flamegraph.svg")).unwrap(), "<title>heavy (");
     assert!(!sandbox.path("perf.data").exists());
 }
@@ -205,7 +205,7 @@ fn names_stay_text() {
         assert!(!format!("{}{}", output.stdout, output.stderr).contains(['\x1b', '\u{fffd}']), "{view}");
         assert_has(&output.stdout, r"\x1b[2J\x0a\xff 1");
     }
-    sandbox.ok("prof flamegraph; xmllint --noout flamegraph.svg");
+    sandbox.ok("prof flamegraph --format svg; xmllint --noout flamegraph.svg");
     assert!(
         sandbox
             .ok("prof flamegraph --folded")

@@ -2,6 +2,7 @@
 
 pub mod fixture;
 pub mod samples;
+pub mod web;
 
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};

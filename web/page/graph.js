@@ -4,7 +4,7 @@
 import { clearCanvas, element, themeValue } from "./format.js";
 
 /** @import { Box } from "./boxes.js" */
-/** @typedef {{box: Box, x: number, width: number}} Placed */
+/** @typedef {{box: Box | null, x: number, width: number}} Placed Without a box, a run of those too narrow to draw. */
 
 const ROW_PIXELS = 18;
 const MIN_BOX_PIXELS = 0.5;
@@ -67,10 +67,13 @@ export class Graph {
     this.#rows = zoomed.lineage.map((box) => [{ box, x: 0, width: fullWidth }]);
     for (let row = this.#rows[zoomed.depth]; row.length > 0; this.#rows.push(row)) {
       row = row.flatMap(({ box: parent, x: start }) => {
+        /** @type {Placed[]} */
         const placed = [];
-        for (const box of parent.children) {
+        for (const box of parent?.children ?? []) {
           const width = (box.weight / zoomed.weight) * fullWidth;
-          if (width >= MIN_BOX_PIXELS) placed.push({ box, x: start, width });
+          const last = placed.at(-1);
+          if (width < MIN_BOX_PIXELS && last?.box === null) last.width += width;
+          else placed.push({ box: width < MIN_BOX_PIXELS ? null : box, x: start, width });
           start += width;
         }
         return placed;
@@ -83,12 +86,13 @@ export class Graph {
     const { left, top } = this.#scroller.getBoundingClientRect();
     const fromRoot = this.#hangs() ? clientY - top : top + this.#scroller.clientHeight - clientY;
     const row = this.#rows[Math.floor((fromRoot + this.#scrolled()) / ROW_PIXELS)];
-    return row?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width)?.box;
+    return row?.find(({ x, width }) => clientX - left >= x && clientX - left < x + width)?.box ?? undefined;
   }
 
   #draw() {
     const { clientWidth, clientHeight } = this.#scroller;
-    const [canvas, scrolled, ink] = [element("flames"), this.#scrolled(), themeValue("text")];
+    const [canvas, scrolled] = [element("flames"), this.#scrolled()];
+    const [ink, filler] = [themeValue("text"), themeValue("line")];
     Object.assign(canvas.style, { width: `${clientWidth}px`, height: `${clientHeight}px` });
     const pen = clearCanvas(canvas, clientWidth, clientHeight);
     this.#rows.forEach((row, depth) => {
@@ -97,9 +101,9 @@ export class Graph {
       const y = this.#hangs() ? fromRoot : clientHeight - fromRoot - ROW_PIXELS;
       pen.globalAlpha = depth < (this.#zoomed?.depth ?? 0) ? 0.55 : 1;
       for (const { box, x, width } of row) {
-        pen.fillStyle = this.#colourOf(box);
+        pen.fillStyle = box ? this.#colourOf(box) : filler;
         pen.fillRect(x, y, width > 2 ? width - 1 : width, ROW_PIXELS - 1);
-        if (width < MIN_LABEL_PIXELS) continue;
+        if (!box || width < MIN_LABEL_PIXELS) continue;
         pen.fillStyle = ink;
         pen.fillText(fitted(pen, box.source.profile.frames[box.frame].name, width - 7), x + 3, y + ROW_PIXELS / 2);
       }
@@ -107,10 +111,15 @@ export class Graph {
   }
 }
 
-/** @param {CanvasRenderingContext2D} pen @param {string} name @param {number} room */
-function fitted(pen, name, room) {
+/**
+ * A name that is too long first loses its packages or namespaces, and then its end.
+ * @param {CanvasRenderingContext2D} pen @param {string} fullName @param {number} room
+ */
+function fitted(pen, fullName, room) {
   // No letter is narrower than this, so the rest of a huge name need not be measured.
   const narrowest = 3;
+  if (fullName.length * narrowest <= room && pen.measureText(fullName).width <= room) return fullName;
+  const name = fullName.replace(/^([\w.-]+\/)+(?=\w+\.)|^(\w+::)+(?=\w+::|\w+<)/, "");
   let [text, length] = [name, name.length];
   if (length * narrowest > room) length = Math.floor(room / narrowest);
   for (;;) {

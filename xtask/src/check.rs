@@ -6,13 +6,14 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Kernel};
-use crate::{dist, ebpf, packages};
+use crate::{dist, ebpf, npm, packages};
 
 /// The compilers that build the tests' programs, and the tools that serve as oracles.
 const PACKAGES: &[&str] = &[
     "binutils",
     "bpftool",
     "bzip2",
+    "chromium",
     "clang-22",
     "debuginfod",
     "default-jdk-headless",
@@ -36,7 +37,7 @@ const PACKAGES: &[&str] = &[
 ];
 
 pub fn test(sh: &Shell) -> Result<()> {
-    if let Err(error) = packages::install(sh, PACKAGES) {
+    if let Err(error) = packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)) {
         ensure!(!is_ci(), error);
         eprintln!("{error:#}\nThe tests that need them will be skipped.");
     }
@@ -126,5 +127,9 @@ pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "gcc -fsyntax-only -Wall -Werror -Wno-unused-but-set-variable -DROOM=1 {c...}").quiet().run()?;
     cmd!(sh, "g++ -fsyntax-only -Wall -Werror {cpp...}").quiet().run()?;
     go.iter().try_for_each(|file| cmd!(sh, "go vet {file}").run())?;
+    npm::install(sh)?;
+    let _web = sh.push_dir(npm::FOLDER);
+    cmd!(sh, "node_modules/.bin/eslint --max-warnings 0").run()?;
+    cmd!(sh, "node_modules/.bin/tsc").run()?;
     Ok(())
 }

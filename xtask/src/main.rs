@@ -5,6 +5,7 @@ mod check;
 mod dist;
 mod ebpf;
 mod guest;
+mod npm;
 mod packages;
 
 use std::path::{Path, PathBuf};

@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Export;
-use crate::analysis::named::{FrameKind, NamedFrame, NamedProfile, NamedSample, Thread};
+use crate::analysis::named::{FrameKind, NamedFrame, NamedProfile, NamedSample, Series, Thread};
 use crate::analysis::paths::PathId;
 
 /// Names and colours. The profiler needs a grey one, as its default.
@@ -31,6 +31,10 @@ fn category(frame: &NamedFrame) -> u8 {
         FrameKind::Kernel => 2,
         FrameKind::Jit => 4,
     }
+}
+
+fn is_cpu_time(series: &Series) -> bool {
+    matches!(series.plain_event(), "cpu-clock" | "task-clock")
 }
 
 fn milliseconds(nanoseconds: u64) -> f64 {
@@ -84,7 +88,7 @@ fn meta(export: Export) -> serde_json::Value {
     // How wide a sample is drawn on the timeline.
     let interval =
         if export.series.is_time { milliseconds(export.mean_period()).clamp(0.001, 10.0) } else { 1.0 };
-    json!({
+    let mut meta = json!({
         "version": 24,
         "preprocessedProfileVersion": 55,
         "product": format!("{} ({})", export.title, export.series.event),
@@ -98,7 +102,11 @@ fn meta(export: Export) -> serde_json::Value {
         "symbolicationNotSupported": true,
         "usesOnlyOneStackType": true,
         "sourceCodeIsNotOnSearchfox": true,
-    })
+    });
+    if is_cpu_time(export.series) {
+        meta["sampleUnits"] = json!({ "time": "ms", "eventDelay": "ms", "threadCPUDelta": "µs" });
+    }
+    meta
 }
 
 /// A column with one value in all of its rows.
@@ -142,6 +150,9 @@ struct Samples {
     time: Vec<f64>,
     weight: Vec<f64>,
     weight_type: &'static str,
+    /// The profiler draws and ranks threads by it.
+    #[serde(rename = "threadCPUDelta", skip_serializing_if = "Option::is_none")]
+    cpu_time: Option<Vec<u64>>,
 }
 
 #[derive(Default, Serialize)]
@@ -236,6 +247,8 @@ impl<'a> Track<'a> {
             time: samples.iter().map(|sample| milliseconds(sample.time - start)).collect(),
             weight: samples.iter().map(|sample| weight(sample.period)).collect(),
             weight_type: if series.is_time { "tracing-ms" } else { "samples" },
+            cpu_time: is_cpu_time(series)
+                .then(|| samples.iter().map(|sample| sample.period / 1000).collect()),
         };
 
         // A frame is a function, and a function's name has its index.

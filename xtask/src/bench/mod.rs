@@ -1,6 +1,7 @@
 //! Measures prof beside perf, and prints the table of docs/performance.md.
 
 mod measure;
+mod pictures;
 mod reading;
 mod recording;
 mod tracing;
@@ -18,12 +19,13 @@ const PROF: usize = 1;
 
 type Section = fn(&Bench) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 7] = [
+const SECTIONS: [(&str, Section); 8] = [
     ("pause", recording::cost_of_a_sample),
     ("compilers", recording::compilers),
     ("short", recording::short_programs),
     ("start", recording::start_to_end),
     ("tracing", tracing::slowdown),
+    ("pictures", pictures::pictures),
     ("large-file", reading::large_file),
     ("large-dwarf", reading::large_dwarf),
 ];
@@ -39,6 +41,7 @@ enum Goal {
     Ratio(f64),
     /// For prof's own figure.
     AtLeast(f64),
+    AtMost(f64),
     None,
 }
 
@@ -106,6 +109,9 @@ fn print_row(what: &str, unit: &str, figures: [Option<f64>; 2], goal: Goal) {
     let goal = match goal {
         Goal::Ratio(least) => format!("{least}: {}", verdict(ratio >= Some(least))),
         Goal::AtLeast(least) => format!("{least}%: {}", verdict(figures[PROF] >= Some(least))),
+        Goal::AtMost(most) => {
+            format!("{most} {unit}: {}", verdict(figures[PROF].is_some_and(|own| own <= most)))
+        }
         Goal::None => String::new(),
     };
     let [perf, prof] = figures.map(|figure| figure.map(show).unwrap_or_default());

@@ -7,7 +7,7 @@ use super::measure::{Run, medians, number_before, run};
 use super::{Bench, Goal, PERF, print_row};
 use crate::root;
 
-const LARGE_FILE: &str = "large.data";
+pub const LARGE_FILE: &str = "large.data";
 
 /// Times both tools, each on its file.
 pub fn compare(
@@ -38,7 +38,7 @@ pub fn large_file(bench: &Bench) -> Result<()> {
 
 /// Go's compiler is a large program with frame pointers. It is built with symbols and without DWARF,
 /// which would make perf far slower. Gives the number of samples.
-fn make_large_file(bench: &Bench) -> Result<f64> {
+pub fn make_large_file(bench: &Bench) -> Result<f64> {
     const SAMPLES: f64 = 400_000.0;
     let sh = &bench.sh;
     if !sh.path_exists("large.log") {
