@@ -42,11 +42,10 @@ fn figures_equal_those_of_perf() {
                 |row: &[String]| row.iter().filter_map(|cell| cell.parse().ok()).collect::<Vec<f64>>();
             let (ours, theirs) = (numbers(&ours[name]), numbers(&theirs[name]));
             // perf leaves a change of under 0.01 blank.
-            let are_equal = ours.iter().zip(&theirs).all(|(a, b)| (a - b).abs() < 0.011);
-            assert!(
-                are_equal && !theirs.is_empty() || ours.contains(&0.0),
-                "{flags}: {ours:?} and {theirs:?}"
-            );
+            let [ours, theirs] =
+                [ours, theirs].map(|row| Vec::from_iter(row.into_iter().filter(|n| n.abs() > 0.015)));
+            assert!(!ours.is_empty());
+            assert_eq!(ours, theirs, "{flags}");
         }
     }
 }

@@ -6,6 +6,7 @@ pub mod contention;
 pub mod durations;
 pub mod matching;
 pub mod named;
+pub mod naming;
 pub mod paths;
 mod profile;
 pub mod scheduling;

@@ -4,15 +4,10 @@
 
 use anyhow::{Context, Result, ensure};
 use foldhash::fast::RandomState;
-use hashbrown::HashMap;
 use indexmap::IndexSet;
 
+use super::Weight;
 use super::paths::{PathId, Paths};
-use super::{Hit, StackId, StackList, Weight};
-use crate::machine::{CommId, ImageId, ImageKind, Machine};
-use crate::perfdata::events::Event;
-use crate::perfdata::sys::{PERF_COUNT_SW_TASK_CLOCK, PERF_TYPE_SOFTWARE};
-use crate::symbols::{Frame, Names, Naming, SiteId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -41,7 +36,7 @@ pub struct NamedFrame {
 }
 
 impl NamedFrame {
-    fn marker(name: &str, kind: FrameKind) -> Self {
+    pub(super) fn marker(name: &str, kind: FrameKind) -> Self {
         Self { name: name.into(), kind, is_inlined: false, has_symbol: true, file: None, line: None }
     }
 }
@@ -177,146 +172,5 @@ pub fn name_of_unknown(file: Option<&str>) -> Box<str> {
     match file.unwrap_or("unknown") {
         file if file.starts_with('[') => file.into(),
         file => format!("[{file}]").into(),
-    }
-}
-
-/// Keeps samples until their stacks have names.
-#[derive(Default)]
-pub struct Collector {
-    threads: IndexSet<(u32, u32, CommId), RandomState>,
-    /// By event: the time, period, stack and thread of each.
-    samples: Vec<Vec<(u64, u64, StackId, u32)>>,
-}
-
-impl Collector {
-    #[inline]
-    pub fn add(&mut self, Hit { origin, comm, stack, period, .. }: Hit) {
-        if self.samples.len() <= origin.event {
-            self.samples.resize_with(origin.event + 1, Vec::new);
-        }
-        let thread = self.threads.insert_full((origin.pid, origin.tid, comm)).0 as u32;
-        self.samples[origin.event].push((origin.time, period, stack, thread));
-    }
-
-    pub fn finish(
-        self,
-        events: &[Event],
-        stacks: &StackList,
-        names: &Names,
-        machine: &Machine,
-    ) -> NamedProfile {
-        let mut profile = NamedProfile::default();
-        let mut threads = Vec::new();
-        for (pid, tid, comm) in self.threads {
-            let name =
-                Some(machine.comm_name(comm)).filter(|name| !name.trim().is_empty()).unwrap_or("[no name]");
-            let frame = profile.add_frame(NamedFrame::marker(name, FrameKind::Thread));
-            let thread = profile.threads.insert_full(Thread { name: name.to_owned(), pid, tid }).0 as u32;
-            threads.push((thread, profile.paths.extend(PathId::EMPTY, frame)));
-        }
-        let mut finder = PathFinder::new(&mut profile, stacks, names, machine);
-        for (event, samples) in events.iter().zip(self.samples).filter(|(_, samples)| !samples.is_empty()) {
-            let named = samples.into_iter().map(|(time, period, stack, thread)| {
-                let (thread, start) = threads[thread as usize];
-                NamedSample { time, period, thread, path: finder.find(&mut profile.paths, start, stack) }
-            });
-            let (samples, attr) = (named.collect(), &event.attr);
-            let is_time = attr.kind == PERF_TYPE_SOFTWARE && attr.config <= PERF_COUNT_SW_TASK_CLOCK.into();
-            profile.series.push(Series { event: event.name.clone(), is_time, samples });
-        }
-        profile
-    }
-}
-
-/// Turns stacks of sites into paths, each distinct one once.
-struct PathFinder<'a> {
-    stacks: &'a StackList,
-    names: &'a Names,
-    /// The named frame for each frame of `names`.
-    frames: Vec<u32>,
-    cut: u32,
-    /// By stack: the thread name under which it was first seen, and its path there.
-    first: Vec<(PathId, PathId)>,
-    others: HashMap<(PathId, StackId), PathId>,
-    /// Where the last new path started, and its sites with their paths. Most of the next is the same.
-    last: (PathId, Vec<(SiteId, PathId)>),
-}
-
-impl<'a> PathFinder<'a> {
-    fn new(profile: &mut NamedProfile, stacks: &'a StackList, names: &'a Names, machine: &Machine) -> Self {
-        let (mut known, mut files) = (HashMap::new(), HashMap::new());
-        let number = |&frame: &Frame| {
-            *known.entry(frame).or_insert_with(|| {
-                let image = names.function(frame.function).image;
-                let mut add = |image| profile.files.insert_full(code_file(image, machine)).0 as u32;
-                let file = image.map(|image| *files.entry(image).or_insert_with(|| add(image)));
-                profile.add_frame(name_frame(frame, file, names, machine))
-            })
-        };
-        let frames = names.all_frames().iter().map(number).collect();
-        let cut = profile.add_frame(NamedFrame::marker("[cut]", FrameKind::Cut));
-        let (first, others, last) = (Vec::new(), HashMap::new(), (PathId::EMPTY, Vec::new()));
-        Self { stacks, names, frames, cut, first, others, last }
-    }
-
-    #[inline]
-    fn find(&mut self, paths: &mut Paths, thread: PathId, stack: StackId) -> PathId {
-        if self.first.len() <= stack.index() {
-            self.first.resize(stack.index() + 1, (PathId::EMPTY, PathId::EMPTY));
-        }
-        let (first_thread, path) = self.first[stack.index()];
-        if first_thread == thread {
-            return path;
-        }
-        if first_thread == PathId::EMPTY {
-            let path = self.walk(paths, thread, stack);
-            self.first[stack.index()] = (thread, path);
-            return path;
-        }
-        self.others.get(&(thread, stack)).copied().unwrap_or_else(|| {
-            let path = self.walk(paths, thread, stack);
-            *self.others.entry((thread, stack)).or_insert(path)
-        })
-    }
-
-    fn walk(&mut self, paths: &mut Paths, thread: PathId, stack: StackId) -> PathId {
-        let start = if self.stacks.end(stack).is_cut() { paths.extend(thread, self.cut) } else { thread };
-        let (sites, (last_start, last)) = (self.stacks.get(stack).iter().rev(), &mut self.last);
-        let shared = sites.clone().zip(&*last).take_while(|(site, (before, _))| *site == before).count();
-        last.truncate(if std::mem::replace(last_start, start) == start { shared } else { 0 });
-        let mut path = last.last().map_or(start, |&(_, path)| path);
-        for &site in sites.skip(last.len()) {
-            let frames = self.frames[self.names.frame_range(site)].iter().rev();
-            path = frames.fold(path, |path, &frame| paths.extend(path, frame));
-            last.push((site, path));
-        }
-        path
-    }
-}
-
-fn code_file(image: ImageId, machine: &Machine) -> CodeFile {
-    let image = &machine.images[image];
-    let build_id = machine.images.build_id(image).map(|id| id.to_string());
-    CodeFile { name: image.short_name().to_owned(), path: image.name.clone(), build_id }
-}
-
-fn name_frame(frame: Frame, file: Option<u32>, names: &Names, machine: &Machine) -> NamedFrame {
-    let function = names.function(frame.function);
-    let image = function.image.map(|image| &machine.images[image]);
-    NamedFrame {
-        // A frame for each address would be too narrow to see.
-        name: match function.naming {
-            Naming::Address(_) => name_of_unknown(image.map(|image| image.short_name())),
-            _ => function.name.clone(),
-        },
-        kind: match image.map(|image| &image.kind) {
-            _ if function.in_kernel => FrameKind::Kernel,
-            Some(ImageKind::Anonymous) => FrameKind::Jit,
-            _ => FrameKind::User,
-        },
-        is_inlined: function.naming == Naming::Inlined,
-        has_symbol: function.unnamed().is_none(),
-        file,
-        line: frame.line.map(|line| (names.file(line).into(), line.number)),
     }
 }

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 
 use super::choice::Cpus;
 use super::converting::{Destination, has_extension, read_named};
-use super::reading::{Choosing, DEFAULT_INPUT, open_input};
+use super::reading::{Choosing, open_input};
 use super::report::parse_percent;
 use super::{Global, print};
 use crate::analysis::Column;
@@ -24,6 +24,7 @@ use crate::view::diff::{Compute, DiffTable};
 use crate::view::page::{Choice, Page};
 
 const DEFAULT_BASELINE: &str = "perf.data.old";
+const DEFAULT_OTHER: &str = "perf.data";
 /// Apart from 1 for an error, and 2 for a wrong flag.
 const GREW_TOO_MUCH: u8 = 3;
 
@@ -200,7 +201,7 @@ impl Diff {
                 Path::new(DEFAULT_BASELINE).exists(),
                 "there is no {DEFAULT_BASELINE} here: run `prof record` twice, or name two recordings"
             );
-            paths = vec![DEFAULT_BASELINE.into(), paths.pop().unwrap_or(DEFAULT_INPUT.into())];
+            paths = vec![DEFAULT_BASELINE.into(), paths.pop().unwrap_or(DEFAULT_OTHER.into())];
         }
         ensure!(self.order < paths.len(), "--order takes the number of a file: 0 to {}", paths.len() - 1);
         let ranges = self.source.time.len();
