@@ -44,11 +44,18 @@ export class Graph {
     element("spacer").style.height = `${this.#rows.length * ROW_PIXELS}px`;
 
     // Rows stay where they are, unless that leaves little room for what the zoomed box calls.
-    const start = zoomed.depth * ROW_PIXELS;
-    const isInView = start >= scrolled && start < scrolled + clientHeight * 0.6;
-    const wanted = hasMoved && !isInView ? Math.max(0, start - 3 * ROW_PIXELS) : scrolled;
+    const [start, best] = [zoomed.depth * ROW_PIXELS, this.#pastTrunk(clientWidth, clientHeight)];
+    const wanted = hasMoved && (scrolled < best || scrolled > start) ? best : scrolled;
     this.#scroller.scrollTop = this.#hangs() ? wanted : this.#scroller.scrollHeight - clientHeight - wanted;
     this.#draw();
+  }
+
+  /** How far to scroll, so that the trunk hides no labelled box that could be in view. @param {number} width @param {number} height */
+  #pastTrunk(width, height) {
+    const lastRowWith = (/** @type {number} */ least) =>
+      this.#rows.findLastIndex((row) => row.some((placed) => placed.box && placed.width >= least));
+    const [trunk, top] = [lastRowWith(0.9 * width), lastRowWith(MIN_LABEL_PIXELS)];
+    return Math.max(0, Math.min((trunk - 3) * ROW_PIXELS, (top + 2) * ROW_PIXELS - height));
   }
 
   /** An inverted graph hangs from the top. */
