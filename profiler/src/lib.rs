@@ -7,6 +7,7 @@ mod browser;
 mod capture;
 pub mod cli;
 mod convert;
+mod export;
 mod fetch;
 mod inject;
 mod locks;

@@ -3,6 +3,7 @@
 pub mod fixture;
 pub mod samples;
 pub mod terminal;
+pub mod web;
 
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};

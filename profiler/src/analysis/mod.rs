@@ -1,10 +1,15 @@
 //! Interned stacks, and what is computed on them. Nothing here reads or writes a file.
 
 mod branches;
+pub mod comparison;
 pub mod contention;
 pub mod durations;
 mod fading;
 mod fan;
+pub mod matching;
+pub mod named;
+pub mod naming;
+pub mod paths;
 mod profile;
 pub mod scheduling;
 mod selection;

@@ -8,6 +8,9 @@ mod buildid_list;
 mod choice;
 mod data;
 mod evlist;
+mod converting;
+mod diff;
+mod export;
 mod flamegraph;
 mod inject;
 mod kallsyms;
@@ -93,6 +96,10 @@ enum Command {
     Script(script::Script),
     /// Draw a flame graph
     Flamegraph(flamegraph::Flamegraph),
+    /// Compare recordings, as a table or a flame graph
+    Diff(diff::Diff),
+    /// Write a recording for pprof, the Firefox Profiler or speedscope
+    Export(export::Export),
     /// Show who waited for which lock, and who held it
     Lock(Box<lock::Lock>),
     /// Show how long threads waited for a CPU, and who woke them
@@ -144,6 +151,8 @@ pub fn main() -> ExitCode {
         Command::Annotate(command) => command.run(&global),
         Command::Script(command) => command.run(&global),
         Command::Flamegraph(command) => command.run(&global),
+        Command::Diff(command) => command.run(&global),
+        Command::Export(command) => command.run(&global),
         Command::Test(command) => command.run(&global),
         Command::Kallsyms(command) => command.run(),
         Command::BuildidList(command) => command.run(&global),
@@ -176,6 +185,7 @@ fn command() -> clap::Command {
         .mut_subcommand("top", top::adjust)
         .mut_subcommand("annotate", report::adjust)
         .mut_subcommand("script", script::adjust)
+        .mut_subcommand("diff", diff::adjust)
         .mut_subcommand("lock", lock::adjust)
         .mut_subcommand("sched", sched::adjust)
         .mut_subcommand("stat", stat::adjust)

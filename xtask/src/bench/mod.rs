@@ -1,6 +1,7 @@
 //! Measures prof beside perf, and prints the table of docs/performance.md.
 
 mod measure;
+mod pictures;
 mod reading;
 mod recording;
 mod terminal;
@@ -25,6 +26,7 @@ const SECTIONS: [(&str, Section); 8] = [
     ("short", recording::short_programs),
     ("start", recording::start_to_end),
     ("tracing", tracing::slowdown),
+    ("pictures", pictures::pictures),
     ("large-file", reading::large_file),
     ("large-dwarf", reading::large_dwarf),
     ("terminal", terminal::terminal),
