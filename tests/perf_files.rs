@@ -35,14 +35,24 @@ fn public_files_give_their_samples_build_ids_and_totals() {
         assert_eq!(found.unwrap_or("0"), count, "{name}");
         if let Ok(expected) = std::fs::read_to_string(format!("{path}.buildids")) {
             let ids = |text: &str| content(text).into_iter().collect::<BTreeSet<_>>();
-            assert_eq!(ids(&sandbox.ok(&format!("prof buildid-list -i {path}")).stdout), ids(&expected), "{name}");
+            assert_eq!(
+                ids(&sandbox.ok(&format!("prof buildid-list -i {path}")).stdout),
+                ids(&expected),
+                "{name}"
+            );
         }
         let script = format!("script -f -G -F comm,event,ip,dso -i {path}");
-        let theirs = sandbox.run(&format!("timeout 20 perf {script} --itrace=e --no-inline 2>/dev/null && echo '# whole'"));
+        let theirs = sandbox
+            .run(&format!("timeout 20 perf {script} --itrace=e --no-inline 2>/dev/null && echo '# whole'"));
         if theirs.stdout.ends_with("# whole\n") {
-            let (ours, theirs) = (totals(&sandbox.run(&format!("prof {script} --no-inline")).stdout), totals(&theirs.stdout));
+            let (ours, theirs) =
+                (totals(&sandbox.run(&format!("prof {script} --no-inline")).stdout), totals(&theirs.stdout));
             let differing = ours.keys().chain(theirs.keys()).filter(|&key| ours.get(key) != theirs.get(key));
-            faults.extend(differing.take(4).map(|key| format!("{name}: {key}: {:?}, perf {:?}", ours.get(key), theirs.get(key))));
+            faults.extend(
+                differing
+                    .take(4)
+                    .map(|key| format!("{name}: {key}: {:?}, perf {:?}", ours.get(key), theirs.get(key))),
+            );
             compared += 1;
         }
     }
@@ -76,7 +86,9 @@ fn every_mix_of_tools_works_in_a_pipe() {
 fn other_kinds_of_recordings_read_as_in_perf() {
     needs!("sampling", "gcc", "perf");
     let sandbox = Sandbox::with_chain();
-    for flags in ["--threads", "-z", "-e page-faults:u -d -W", "--switch-events", "-e '{cpu-clock:u,page-faults:u}:S'"] {
+    for flags in
+        ["--threads", "-z", "-e page-faults:u -d -W", "--switch-events", "-e '{cpu-clock:u,page-faults:u}:S'"]
+    {
         sandbox.ok(&format!("rm -rf perf.data*; {PERF_RECORD} {flags} ./chain 60 1 2"));
         assert_same_as_perf(&sandbox, "script -F comm,tid,time,period,event,ip,dso --ns", true);
         assert_same_as_perf(&sandbox, "evlist -v", false);
@@ -121,7 +133,11 @@ fn deferred_frames_join_their_samples() {
     let sandbox = Sandbox::new();
     let mut fixture = Fixture::with_deferred_chains();
     let (kernel, deferred) = (0xffff_ffff_8100_0010, (-640i64).cast_unsigned());
-    fixture.sample(&[kernel, deferred, 7]).sample(&[kernel + 1, deferred, 7]).sample(&[kernel + 2, deferred, 6]);
+    fixture.sample(&[kernel, deferred, 7]).sample(&[kernel + 1, deferred, 7]).sample(&[
+        kernel + 2,
+        deferred,
+        6,
+    ]);
     sandbox.write("perf.data", &fixture.deferred_chain(7, &[0x1000, 0x2000]).bytes);
     assert_eq!(
         content(&sandbox.ok("prof script -F ip").stdout).join(" "),
@@ -149,18 +165,43 @@ fn linked_as_perf_each_flag_is_taken_or_refused_by_name() {
     let table = std::fs::read_to_string(tests_folder().join("../docs/perf.md")).unwrap();
     let mut faults = Vec::new();
     for command in [
-        "record", "report", "script", "inject", "evlist", "stat", "trace", "probe", "list", "data convert", "buildid-list",
-        "buildid-cache", "annotate", "top", "diff", "lock contention", "sched timehist",
+        "record",
+        "report",
+        "script",
+        "inject",
+        "evlist",
+        "stat",
+        "trace",
+        "probe",
+        "list",
+        "data convert",
+        "buildid-list",
+        "buildid-cache",
+        "annotate",
+        "top",
+        "diff",
+        "lock contention",
+        "sched timehist",
     ] {
-        let rows: Vec<_> = table.lines().filter(|row| row.split('|').nth(1).is_some_and(|cell| cell.contains(&format!("`{command}`")))).collect();
-        let (theirs, ours) = (sandbox.run(&format!("perf {command} -h 2>&1")).stdout, sandbox.ok(&format!("prof {command} --help")).stdout);
-        let words = |text: &str| text.split([' ', ',', '`', '[', '=', '\n', '.']).map(str::to_owned).collect::<Vec<_>>();
+        let rows: Vec<_> = table
+            .lines()
+            .filter(|row| row.split('|').nth(1).is_some_and(|cell| cell.contains(&format!("`{command}`"))))
+            .collect();
+        let (theirs, ours) = (
+            sandbox.run(&format!("perf {command} -h 2>&1")).stdout,
+            sandbox.ok(&format!("prof {command} --help")).stdout,
+        );
+        let words = |text: &str| {
+            text.split([' ', ',', '`', '[', '=', '\n', '.']).map(str::to_owned).collect::<Vec<_>>()
+        };
         let flags = theirs.lines().filter(|line| line.starts_with("    -") || line.starts_with("        --"));
         for flag in flags.filter_map(|line| words(line).into_iter().find(|word| word.starts_with("--"))) {
-            let is_right = match rows.iter().find(|row| words(row.split('|').nth(2).unwrap()).contains(&flag)) {
-                Some(row) if row.contains("| absent |") => {
-                    sandbox.run(&format!("prof {command} {flag}")).stderr.contains(&format!("there is no `{command} {flag}`"))
-                }
+            let is_right = match rows.iter().find(|row| words(row.split('|').nth(2).unwrap()).contains(&flag))
+            {
+                Some(row) if row.contains("| absent |") => sandbox
+                    .run(&format!("prof {command} {flag}"))
+                    .stderr
+                    .contains(&format!("there is no `{command} {flag}`")),
                 Some(row) => row.contains("| accepted |") || words(&ours).contains(&flag),
                 None => false,
             };
@@ -169,5 +210,8 @@ fn linked_as_perf_each_flag_is_taken_or_refused_by_name() {
     }
     assert!(faults.is_empty(), "docs/perf.md is wrong or silent on: {faults:?}");
     assert_has(&sandbox.run("prof c2c record").stderr, "there is no `c2c`");
-    assert_has(&sandbox.ok("ln -s $(which prof) perf; ./perf --no-pager --version; ./perf help rep").stdout, "perf version");
+    assert_has(
+        &sandbox.ok("ln -s $(which prof) perf; ./perf --no-pager --version; ./perf help rep").stdout,
+        "perf version",
+    );
 }

@@ -37,7 +37,9 @@ def process_event(event):
 fn the_scripts_that_come_with_perf_run() {
     needs!("sampling", "gcc", "perf", "python3");
     let sandbox = recorded();
-    let stacks = |tool| sandbox.ok(&format!("{tool} script -s /usr/lib/perf-core/scripts/python/stackcollapse.py | grep -o 'main;desc.*spin .*'")).stdout;
+    let stacks = |tool| {
+        sandbox.ok(&format!("{tool} script -s /usr/lib/perf-core/scripts/python/stackcollapse.py | grep -o 'main;desc.*spin .*'")).stdout
+    };
     assert_eq!(stacks("prof"), stacks("perf"));
 }
 
@@ -45,12 +47,16 @@ fn the_scripts_that_come_with_perf_run() {
 fn a_generated_script_shows_the_fields_of_a_probe() {
     needs!("root", "gcc", "perf", "python3");
     let sandbox = Sandbox::new();
-    sandbox.write("calls.c", "int step(int n) { return n; }\nint main(void) { return step(41) + step(-41); }\n");
+    sandbox
+        .write("calls.c", "int step(int n) { return n; }\nint main(void) { return step(41) + step(-41); }\n");
     sandbox.ok("gcc -g calls.c -o calls; prof record -x calls -e 'step n' ./calls; prof script -g python");
     let shown = sandbox.ok("prof script -s perf-script.py").stdout;
     assert_has(&shown, "n=41");
     assert_has(&shown, "n=-41");
-    sandbox.write("rest.py", "def trace_unhandled(name, context, fields): print(name, fields['n'], fields['common_comm'])\n");
+    sandbox.write(
+        "rest.py",
+        "def trace_unhandled(name, context, fields): print(name, fields['n'], fields['common_comm'])\n",
+    );
     assert_same_as_perf(&sandbox, "script -s rest.py", false);
 }
 
@@ -61,9 +67,14 @@ fn json_has_the_schema_of_perf() {
     let [ours, theirs] = ["prof", "perf"].map(|tool| {
         sandbox.ok(&format!("{tool} data convert --to-json {tool}.json"));
         let json: Value = serde_json::from_slice(&sandbox.read(&format!("{tool}.json"))).unwrap();
-        let samples = json["samples"].as_array().unwrap().iter().filter(|sample| sample["callchain"][0]["symbol"] == "spin");
+        let samples = json["samples"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|sample| sample["callchain"][0]["symbol"] == "spin");
         let samples = samples.map(|sample| {
-            ["/timestamp", "/pid", "/tid", "/cpu", "/comm", "/callchain/0", "/callchain/3"].map(|path| sample.pointer(path).cloned())
+            ["/timestamp", "/pid", "/tid", "/cpu", "/comm", "/callchain/0", "/callchain/3"]
+                .map(|path| sample.pointer(path).cloned())
         });
         (json["headers"].clone(), samples.collect::<Vec<_>>())
     });

@@ -9,6 +9,8 @@ pub mod cli;
 mod convert;
 mod export;
 mod fetch;
+#[doc(hidden)]
+pub mod fuzz;
 mod inject;
 mod locks;
 mod machine;

@@ -185,6 +185,7 @@ fn only_the_kernel_has_idle_functions() {
         name: name.into(),
         naming: crate::symbols::Naming::Symbol,
         image: None,
+        size: 0,
         in_kernel,
         start: 0,
     };

@@ -53,6 +53,10 @@ fn record_of((kind, [a, b, c, d], [x, y, z], name, words): &Parts) -> Record<'_>
 }
 
 fn write_and_open(records: &[u8], is_pipe: bool, zstd_level: Option<i32>) -> Reader {
+    Reader::open(write(records, is_pipe, zstd_level)).unwrap()
+}
+
+fn write(records: &[u8], is_pipe: bool, zstd_level: Option<i32>) -> std::fs::File {
     let attr =
         Attr { sample_type: STORED_FIELDS | STACK_FIELDS, flags: flag::SAMPLE_ID_ALL, ..Attr::default() };
     let events: Vec<_> =
@@ -67,7 +71,7 @@ fn write_and_open(records: &[u8], is_pipe: bool, zstd_level: Option<i32>) -> Rea
         .and_then(|()| writer.finish(&Features::default()))
         .unwrap();
     file.rewind().unwrap();
-    Reader::open(file).unwrap()
+    file
 }
 
 fn all_records(reader: &mut Reader) -> Vec<Vec<u8>> {
@@ -176,4 +180,31 @@ fn the_hardware_call_stack_gives_the_callers() {
     };
     assert_eq!(frames(PERF_RECORD_MISC_USER), [0x205, 0x110, 0x20]);
     assert_eq!(frames(PERF_RECORD_MISC_KERNEL), [0x200, 0x110, 0x20]);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(300))]
+
+    #[test]
+    fn damage_costs_samples_and_nothing_more(
+        is_pipe: bool,
+        zstd_level in proptest::option::of(Just(1)),
+        damage in proptest::collection::vec(any::<(proptest::sample::Index, u8)>(), 1..8),
+    ) {
+        let mut records = Vec::new();
+        for time in 1..=20 {
+            let origin = Origin { time, ..Origin::default() };
+            Record::Mmap(Mmap::in_kernel(b"[module]", time << 12, 1 << 12)).write(&origin, &mut records);
+            let chain = [time << 12, 5, 6];
+            Record::Sample(Sample { chain: Some(Words::native(&chain)), ..Sample::default() }).write(&origin, &mut records);
+        }
+        let mut bytes = Vec::new();
+        std::io::Read::read_to_end(&mut write(&records, is_pipe, zstd_level), &mut bytes).unwrap();
+        prop_assert_eq!(crate::fuzz::recording(&bytes), 20);
+        for (place, byte) in damage {
+            *place.get_mut(&mut bytes) = byte;
+            // Damage may turn a mapping into a sample.
+            prop_assert!(crate::fuzz::recording(&bytes) <= 40);
+        }
+    }
 }

@@ -78,6 +78,9 @@ impl Recorder {
         {
             waits.finish(&mut self.stream, time);
         }
+        if let Moment::End(time) = moment {
+            self.stream.map_unsampled_kernel(time);
+        }
         if moment != Moment::Any {
             self.waits.iter_mut().for_each(|waits| waits.tick(&mut self.stream, self.time));
         }

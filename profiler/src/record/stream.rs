@@ -198,6 +198,14 @@ impl Stream {
         Ok(())
     }
 
+    /// perf warns of hidden addresses if a recording does not map the kernel, even where no sample is in it.
+    pub fn map_unsampled_kernel(&mut self, time: u64) {
+        if self.machine.images.kernel().is_none() {
+            let empty = Record::Mmap(Mmap::in_kernel(b"[kernel.kallsyms]_text", 0, 0));
+            empty.write(&Origin { time, ..Origin::default() }, &mut self.records);
+        }
+    }
+
     pub fn forget_removed_modules(&mut self, time: u64) {
         for record in self.kernel.forget_removed_modules(&self.machine) {
             self.add_record(&Origin { time, ..Origin::default() }, &record);
@@ -221,15 +229,7 @@ impl Stream {
             log::info!("not all sampled files are in the build-id cache: {error:#}");
         }
         account.kernel_problem = self.kernel.problem();
-        let mapped = if self.machine.images.kernel().is_none() { map_no_kernel(&mut self.writer) } else { Ok(()) };
-        let finished = self.writer.finish(&self.late).map(|bytes| account.file_bytes = bytes).and(mapped);
+        let finished = self.writer.finish(&self.late).map(|bytes| account.file_bytes = bytes);
         (account, finished)
     }
-}
-
-/// perf warns of hidden addresses if a recording has no mapping of the kernel, even where no sample is in it.
-fn map_no_kernel(writer: &mut Writer) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    Record::Mmap(Mmap::in_kernel(b"[kernel.kallsyms]_text", 0, 0)).write(&Origin::default(), &mut bytes);
-    writer.add(&bytes).and_then(|()| writer.flush())
 }

@@ -3,14 +3,14 @@
 pub mod branches;
 pub mod call_graph;
 mod calls;
-pub mod events;
 pub mod diff;
+pub mod events;
 pub mod flamegraph;
 pub mod header;
 pub mod lock_tables;
 pub mod locks;
-pub mod records;
 pub mod page;
+pub mod records;
 pub mod report;
 pub mod sample_fields;
 pub mod sched;

@@ -1,5 +1,6 @@
 //! Measures prof beside perf, and prints the table of docs/performance.md.
 
+mod files;
 mod measure;
 mod pictures;
 mod reading;
@@ -20,7 +21,7 @@ const PROF: usize = 1;
 
 type Section = fn(&Bench) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 8] = [
+const SECTIONS: &[(&str, Section)] = &[
     ("pause", recording::cost_of_a_sample),
     ("compilers", recording::compilers),
     ("short", recording::short_programs),
@@ -29,6 +30,7 @@ const SECTIONS: [(&str, Section); 8] = [
     ("pictures", pictures::pictures),
     ("large-file", reading::large_file),
     ("large-dwarf", reading::large_dwarf),
+    ("files", files::files),
     ("terminal", terminal::terminal),
 ];
 
@@ -48,7 +50,7 @@ enum Goal {
 }
 
 pub fn run(sh: &Shell, chosen: &[String]) -> Result<()> {
-    let names = SECTIONS.map(|(name, _)| name);
+    let names: Vec<_> = SECTIONS.iter().map(|&(name, _)| name).collect();
     ensure!(
         chosen.iter().all(|name| names.contains(&name.as_str())),
         "the sections are {}",

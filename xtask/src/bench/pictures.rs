@@ -2,16 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use xshell::{Cmd, Shell, cmd};
 
-use super::measure::{medians, number_before, run};
-use super::reading::{LARGE_FILE, make_large_file};
-use super::{Bench, Goal, PERF, print_row};
+use super::measure::{medians, run};
+use super::reading::{MILLION_FILE as FILE, make_million_file};
+use super::{Bench, Goal, print_row};
 use crate::{npm, packages, root, tool_cache};
 
-const FILE: &str = "million.data";
-const SAMPLES: f64 = 1e6;
 const INFERNO: &str = "0.12.8";
 const SAMPLY: &str = "0.13.1";
 /// What still feels immediate.
@@ -22,7 +20,7 @@ pub fn pictures(bench: &Bench) -> Result<()> {
     let (inferno, samply) = (install(&tools, "inferno", INFERNO)?, install(&tools, "samply", SAMPLY)?);
     packages::install(&tools, &["chromium"])?;
     npm::install(&tools)?;
-    let (sh, prof, millions) = (&bench.sh, &bench.prof, make_file(bench)? / 1e6);
+    let (sh, prof, millions) = (&bench.sh, &bench.prof, make_million_file(bench)? / 1e6);
 
     let pipeline =
         format!("perf script -i {FILE} | \"$0\"/inferno-collapse-perf | \"$0\"/inferno-flamegraph >peer.svg");
@@ -68,23 +66,6 @@ fn install(sh: &Shell, name: &str, version: &str) -> Result<PathBuf> {
         cmd!(sh, "cargo install {name} --version {version} --locked --root {prefix}").quiet().run()?;
     }
     Ok(prefix.join("bin"))
-}
-
-/// The build of the large file again, sampled more often. Gives the number of samples.
-fn make_file(bench: &Bench) -> Result<f64> {
-    let (sh, log) = (&bench.sh, "million.log");
-    if !sh.path_exists(log) {
-        let samples = make_large_file(bench)?;
-        let event = cmd!(sh, "perf evlist -F -i {LARGE_FILE}").read()?;
-        let hz: f64 =
-            event.rsplit('=').next().and_then(|hz| hz.parse().ok()).context("no rate in perf evlist")?;
-        let hz = format!("{:.0}", hz * SAMPLES / samples);
-        let toolexec = format!("-toolexec=sh {}/toolexec", sh.current_dir().display());
-        let record = bench.tool(PERF).args(["record", "-e", "cpu-clock", "-g", "-o", FILE, "-F", &hz, "--"]);
-        let build = record.args(["go", "build", "-a", &toolexec, "std"]).env("CGO_ENABLED", "0");
-        sh.write_file(log, run(build, false)?.stderr)?;
-    }
-    number_before(&sh.read_file(log)?, " samples")
 }
 
 /// In milliseconds: twenty frames in along the heaviest calls, and out again.

@@ -1,6 +1,6 @@
 //! How fast recordings are shown.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use super::measure::{Run, medians, number_before, run};
@@ -8,6 +8,7 @@ use super::{Bench, Goal, PERF, print_row};
 use crate::root;
 
 pub const LARGE_FILE: &str = "large.data";
+pub const MILLION_FILE: &str = "million.data";
 
 /// Times both tools, each on its file.
 pub fn compare(
@@ -66,6 +67,28 @@ pub fn make_large_file(bench: &Bench) -> Result<f64> {
         sh.write_file("large.log", record(5000.0 * SAMPLES / trial)?.stderr)?;
     }
     number_before(&sh.read_file("large.log")?, " samples")
+}
+
+/// The build of the large file again, sampled more often. Gives the number of samples.
+pub fn make_scaled_file(bench: &Bench, file: &str, wanted: f64, flags: &[&str]) -> Result<f64> {
+    let (sh, log) = (&bench.sh, &file.replace(".data", ".log"));
+    if !sh.path_exists(log) {
+        let samples = make_large_file(bench)?;
+        let event = cmd!(sh, "perf evlist -F -i {LARGE_FILE}").read()?;
+        let hz: f64 =
+            event.rsplit('=').next().and_then(|hz| hz.parse().ok()).context("no rate in perf evlist")?;
+        let hz = format!("{:.0}", hz * wanted / samples);
+        let toolexec = format!("-toolexec=sh {}/toolexec", sh.current_dir().display());
+        let record =
+            bench.tool(PERF).args(["record", "-e", "cpu-clock", "-o", file, "-F", &hz]).args(flags).arg("--");
+        let build = record.args(["go", "build", "-a", &toolexec, "std"]).env("CGO_ENABLED", "0");
+        sh.write_file(log, run(build, false)?.stderr)?;
+    }
+    number_before(&sh.read_file(log)?, " samples")
+}
+
+pub fn make_million_file(bench: &Bench) -> Result<f64> {
+    make_scaled_file(bench, MILLION_FILE, 1e6, &["-g"])
 }
 
 /// The program is prof itself, with full debug data.

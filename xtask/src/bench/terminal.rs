@@ -101,18 +101,13 @@ impl Session {
     }
 }
 
-/// The recording to browse, and its number of samples.
-fn recording(bench: &Bench) -> Result<(&'static str, f64)> {
-    Ok((reading::LARGE_FILE, reading::make_large_file(bench)?))
-}
-
 pub fn terminal(bench: &Bench) -> Result<()> {
     browser(bench)?;
     top(bench)
 }
 
 fn browser(bench: &Bench) -> Result<()> {
-    let (file, samples) = recording(bench)?;
+    let (file, samples) = (reading::MILLION_FILE, reading::make_million_file(bench)?);
     let open = |side, patience| {
         let start = Instant::now();
         let mut session = Session::start(bench.tool(side).args(["report", "--tui", "-i", file]))?;
