@@ -192,7 +192,7 @@ fn linked_as_perf_each_flag_is_taken_or_refused_by_name() {
             sandbox.ok(&format!("prof {command} --help")).stdout,
         );
         let words = |text: &str| {
-            text.split([' ', ',', '`', '[', '=', '\n', '.']).map(str::to_owned).collect::<Vec<_>>()
+            text.split([' ', ',', '`', '[', '=', ']', '\n', '.']).map(str::to_owned).collect::<Vec<_>>()
         };
         let flags = theirs.lines().filter(|line| line.starts_with("    -") || line.starts_with("        --"));
         for flag in flags.filter_map(|line| words(line).into_iter().find(|word| word.starts_with("--"))) {
@@ -202,7 +202,11 @@ fn linked_as_perf_each_flag_is_taken_or_refused_by_name() {
                     .run(&format!("prof {command} {flag}"))
                     .stderr
                     .contains(&format!("there is no `{command} {flag}`")),
-                Some(row) => row.contains("| accepted |") || words(&ours).contains(&flag),
+                Some(row) => {
+                    row.contains("| accepted |")
+                        || row.contains("another name")
+                        || words(&ours).contains(&flag)
+                }
                 None => false,
             };
             faults.extend((!is_right).then(|| format!("{command} {flag}")));

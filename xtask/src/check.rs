@@ -28,6 +28,9 @@ const PACKAGES: &[&str] = &[
     "mold",
     "musl-tools",
     "postgresql",
+    "python3",
+    "systemtap-sdt-dev",
+    "iputils-ping",
     "kmod",
     "libxml2-utils",
     "binutils-powerpc64-linux-gnu",
@@ -115,7 +118,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --all-targets -- -D warnings").run()?;
     ebpf::cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
-    packages::install(sh, &["shellcheck", "g++", "golang-go"])?;
+    packages::install(sh, &["shellcheck", "g++", "golang-go", "systemtap-sdt-dev", "flake8", "mypy"])?;
     let files = |pattern: &str| {
         cmd!(sh, "git ls-files {pattern}")
             .read()
@@ -127,6 +130,9 @@ pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "gcc -fsyntax-only -Wall -Werror -Wno-unused-but-set-variable -DROOM=1 {c...}").quiet().run()?;
     cmd!(sh, "g++ -fsyntax-only -Wall -Werror {cpp...}").quiet().run()?;
     go.iter().try_for_each(|file| cmd!(sh, "go vet {file}").run())?;
+    let python = files("*.py")?;
+    cmd!(sh, "flake8 --max-line-length 130 {python...}").quiet().run()?;
+    cmd!(sh, "mypy --strict --cache-dir target/mypy profiler/src/scripting/python").run()?;
     npm::install(sh)?;
     let _web = sh.push_dir(npm::FOLDER);
     cmd!(sh, "node_modules/.bin/eslint --max-warnings 0").run()?;

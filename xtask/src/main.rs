@@ -37,7 +37,7 @@ enum Task {
     },
     /// Measure prof beside perf
     Bench {
-        /// Only these: pause, compilers, short, start, large-file, large-dwarf
+        /// Only these, as docs/performance.md names them
         sections: Vec<String>,
     },
     /// Build target/dist/prof, which is fully static
