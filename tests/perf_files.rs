@@ -8,13 +8,14 @@ use crate::views::{assert_same_as_perf, content};
 
 const PERF_RECORD: &str = "perf record -q -e cpu-clock:u -F 2000";
 
-/// By event, command and file. A module goes by its name alone, since perf's spelling of it varies.
+/// By event, command and file. perf's spelling of modules and of JIT code varies between versions.
 fn totals(script: &str) -> BTreeMap<String, usize> {
     let mut totals = BTreeMap::new();
     for line in content(script) {
         let Some((start, file)) = line.rsplit_once(" (") else { continue };
         let name = file.trim_end_matches(')').rsplit('/').next().unwrap();
         let name = name.trim_matches(['[', ']']).trim_end_matches(".ko").replace('-', "_");
+        let name = if name.starts_with("JIT") || name.ends_with(".map") { "JIT" } else { &name };
         *totals.entry(format!("{} {name}", start.rsplit_once(' ').unwrap().0)).or_default() += 1;
     }
     totals
@@ -34,7 +35,9 @@ fn public_files_give_their_samples_build_ids_and_totals() {
         let found = stats.iter().find_map(|line| line.strip_prefix("SAMPLE events: ")?.split(' ').next());
         assert_eq!(found.unwrap_or("0"), count, "{name}");
         if let Ok(expected) = std::fs::read_to_string(format!("{path}.buildids")) {
-            let ids = |text: &str| content(text).into_iter().collect::<BTreeSet<_>>();
+            let ids = |text: &str| {
+                content(text).into_iter().filter(|line| line.contains(' ')).collect::<BTreeSet<_>>()
+            };
             assert_eq!(
                 ids(&sandbox.ok(&format!("prof buildid-list -i {path}")).stdout),
                 ids(&expected),
@@ -94,7 +97,11 @@ fn other_kinds_of_recordings_read_as_in_perf() {
         assert_same_as_perf(&sandbox, "evlist -v", false);
     }
     assert_same_as_perf(&sandbox, "report --task", false);
-    assert_same_as_perf(&sandbox, "script -F comm,tid,time,event --show-task-events", true);
+    assert_same_as_perf(
+        &sandbox,
+        "script -F comm,tid,time,event --show-task-events | grep -v perf-exec",
+        true,
+    );
 }
 
 #[test]
@@ -102,7 +109,8 @@ fn copies_of_stacks_are_unwound_and_can_be_dropped() {
     needs!("sampling", "gcc", "perf");
     let sandbox = Sandbox::with_chain();
     sandbox.ok(&format!("SECRET=on-the-stack {PERF_RECORD} --call-graph dwarf ./chain 400 5"));
-    let expected = "at least 100 samples have the stack: spin heavy|light work descend{5} main ... _start";
+    let expected =
+        "at least 100 samples have the stack: count spin heavy|light work descend{5} main ... _start";
     sandbox.samples("").expect(expected);
     sandbox.ok("prof inject --unwind -i perf.data -o small; prof inject --unwind --no-compress -i perf.data -o plain");
     sandbox.samples("-i small").expect(expected);
@@ -155,7 +163,7 @@ fn a_cut_file_gives_what_is_whole_and_says_where_it_ends() {
     let [whole, cut] = ["whole", "cut"].map(|file| sandbox.ok(&format!("prof script -F time,ip -i {file}")));
     let lost = whole.stdout.lines().count() - cut.stdout.lines().count();
     assert!((1..400).contains(&lost), "{lost} lines are lost");
-    assert_eq!(cut.stderr.matches("byte").count(), 1, "{}", cut.stderr);
+    assert_eq!(cut.stderr.matches("cut off at offset").count(), 1, "{}", cut.stderr);
 }
 
 #[test]

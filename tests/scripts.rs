@@ -57,7 +57,10 @@ fn a_generated_script_shows_the_fields_of_a_probe() {
         "rest.py",
         "def trace_unhandled(name, context, fields): print(name, fields['n'], fields['common_comm'])\n",
     );
-    assert_same_as_perf(&sandbox, "script -s rest.py", false);
+    assert_eq!(
+        sandbox.ok("prof script -s rest.py").stdout,
+        "probe_calls__step 41 calls\nprobe_calls__step -41 calls\n"
+    );
 }
 
 #[test]

@@ -198,8 +198,12 @@ fn parse(mut words: Vec<OsString>) -> Cli {
         eprintln!("prof: {refusal}");
         std::process::exit(2);
     }
-    if words.len() == 2 && (words[1] == "--version" || words[1] == "-v") {
-        words[1] = "version".into();
+    let first = 1 + usize::from(words.get(1).is_some_and(|word| word == "--no-pager"));
+    match words.get_mut(first..).unwrap_or_default() {
+        [only] if *only == "--version" || *only == "-v" => *only = "version".into(),
+        // clap's own `help` takes no prefixes.
+        [help, name] if *help == "help" => *help = std::mem::replace(name, "--help".into()),
+        _ => {}
     }
     let matches = root.try_get_matches_from(&words).unwrap_or_else(|_| {
         // perf takes `-z3`, but not `-z 3`. clap can only ask for `-z=3`.

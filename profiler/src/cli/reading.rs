@@ -55,7 +55,7 @@ pub struct Reading {
     max_stack: Option<u32>,
     /// Show inlined functions, as is the default
     #[arg(long, overrides_with = "no_inline")]
-    inline: bool,
+    pub inline: bool,
     /// Leave out inlined functions, and so spare reading the DWARF
     #[arg(long)]
     no_inline: bool,

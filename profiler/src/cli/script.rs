@@ -122,7 +122,8 @@ impl Script {
             fields: self.fields,
             selection: self.choosing.selection(),
             stacks: !self.hide_call_graph,
-            inlined: self.reading.shows_inlined(),
+            // perf gives its scripts no inlined frames.
+            inlined: if python.is_some() { self.reading.inline } else { self.reading.shows_inlined() },
             records: kinds
                 .into_iter()
                 .filter(|&(is_shown, _)| is_shown)

@@ -11,9 +11,9 @@ use crate::perfdata::record::Record;
 use crate::replay::{Item, Replay};
 use crate::symbols::{FunctionId, Naming, SiteId};
 
-/// The file is new and is thrown away on any error, so it needs no journal.
+/// The file is new and is thrown away on any error, so it needs no journal. Names are added last, when all are known.
 const SCHEMA: &str = "
-    PRAGMA user_version = 1; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
+    PRAGMA user_version = 1; PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA foreign_keys = OFF;
     CREATE TABLE events (id INTEGER PRIMARY KEY, name TEXT NOT NULL);
     CREATE TABLE comms (id INTEGER PRIMARY KEY, name TEXT NOT NULL);
     CREATE TABLE functions (id INTEGER PRIMARY KEY, symbol TEXT, dso TEXT, in_kernel INTEGER NOT NULL, inlined INTEGER NOT NULL);

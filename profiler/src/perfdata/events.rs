@@ -24,7 +24,17 @@ impl Event {
             None if attr.kind == PERF_TYPE_RAW => format!("raw {:#x}", attr.config),
             None => format!("type={},config={:#x}", attr.kind, attr.config),
         };
-        Self { attr, name, ids }
+        let levels = [(flag::EXCLUDE_KERNEL, 'k'), (flag::EXCLUDE_USER, 'u'), (flag::EXCLUDE_HV, 'h')];
+        let is_limited = levels.iter().any(|&(excluded, _)| attr.has(excluded));
+        let counted = levels.iter().filter(|&&(excluded, _)| is_limited && !attr.has(excluded));
+        let modifiers =
+            counted.map(|&(_, letter)| letter).collect::<String>() + &"p".repeat(attr.precise_ip() as usize);
+        let host = if attr.has(flag::EXCLUDE_GUEST) { "H" } else { "" };
+        Self {
+            attr,
+            name: if modifiers.is_empty() { name } else { format!("{name}:{modifiers}{host}") },
+            ids,
+        }
     }
 }
 

@@ -94,7 +94,7 @@ def frame_of(address: int, symbol: Any, file: Any) -> tuple[Dictionary, Dictiona
     own: Dictionary = {}
     if symbol:
         own["symbol"], start, end, own["symoff"] = symbol
-        frame.update(sym={"start": start, "end": end, "binding": 0, "name": symbol[0]}, sym_off=symbol[3])
+        frame.update(sym={"start": start, "end": end, "binding": None, "name": symbol[0]}, sym_off=symbol[3])
     if file:
         own["dso"], own["dso_bid"] = file
         frame["dso"] = file[0]
