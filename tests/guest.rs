@@ -224,3 +224,38 @@ fn the_events_of_lockdep_have_the_counts_that_perf_gives() {
     assert_eq!(column_sums(&sandbox, "report", 2), [10, 10]);
     assert_has(&sandbox.ok("prof lock report").stdout, "&queue->lock");
 }
+
+#[test]
+#[ignore = "for a guest"]
+fn a_kprobe_has_its_arguments_and_result() {
+    assert_in_guest();
+    let script = "prof trace --json -e 'do_sys_openat2 dfd=%di:s32 path=+0($arg2):ustring' --filter 'path == \"/no/such\"' \
+        -e 'do_sys_openat2%return result=$retval:s64' --filter 'result == -20' -- cat /no/such /dev/null/below";
+    let output = Sandbox::new().run(script);
+    let hits = output.json_lines();
+    assert_eq!(hits.len(), 2, "{}{}", output.stdout, output.stderr);
+    assert!(
+        hits[0]["fields"]["dfd"] == -100 && hits[1]["event"] == "probe:do_sys_openat2__return",
+        "{hits:?}"
+    );
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn events_of_the_whole_machine_are_counted_and_traced() {
+    assert_in_guest();
+    let sandbox = Sandbox::new();
+    // The folders are made by a process that is not the command's.
+    sandbox
+        .ok("mkfifo ask answer; while read -r name <ask; do taskset -c 1 mkdir $name; echo >answer; done &");
+    let ask = |name: &str| format!("-- sh -c 'echo {name} >ask; read line <answer'");
+    assert_eq!(
+        sandbox.counts(&format!("-a -e syscalls:sys_enter_mkdir,do_mkdirat {}", ask("counted"))),
+        [1, 1]
+    );
+    let calls = sandbox.ok(&format!("prof trace -a --json -e mkdir {}", ask("traced"))).json_lines();
+    assert!(
+        calls.len() == 1 && calls[0]["args"]["pathname"] == "traced" && calls[0]["cpu"] == 1,
+        "{calls:?}"
+    );
+}

@@ -72,6 +72,11 @@ impl Output {
             .and_then(|(before, _)| before.rsplit([' ', '(']).next()?.parse().ok());
         number.unwrap_or_else(|| panic!("no number before '{words}' in:\n{}", self.stderr))
     }
+
+    /// Standard output, with an object on each line.
+    pub fn json_lines(&self) -> Vec<serde_json::Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).expect(line)).collect()
+    }
 }
 
 /// Has a home of its own. The processes that its scripts leave behind end with it.
@@ -95,6 +100,13 @@ impl Sandbox {
     pub fn with_chain() -> Self {
         let sandbox = Self::new();
         sandbox.ok("cp $PROGRAMS/chain.c . && gcc $CFLAGS -pthread chain.c -o chain");
+        sandbox
+    }
+
+    /// With `./app`, built from that file of tests/programs by this command.
+    pub fn with_app(compiler: &str, source: &str) -> Self {
+        let sandbox = Self::new();
+        sandbox.ok(&format!("cp $PROGRAMS/{source} . && {compiler} -o app {source}"));
         sandbox
     }
 
@@ -142,6 +154,7 @@ impl Sandbox {
                 ("LC_ALL", "C.UTF-8"),
             ])
             .env_remove("XDG_CACHE_HOME")
+            .env_remove("XDG_STATE_HOME")
             .stdin(Stdio::null())
             .stdout(files[0].reopen().unwrap())
             .stderr(files[1].reopen().unwrap())
@@ -161,6 +174,23 @@ impl Sandbox {
         let output = self.run(script);
         assert_eq!(output.status, 0, "{script}\n{}{}", output.stdout, output.stderr);
         output
+    }
+
+    /// Each of these arguments of prof must fail, with one line that has its message.
+    #[track_caller]
+    pub fn expect_refusals(&self, mistakes: &[(&str, &str)]) {
+        for (arguments, message) in mistakes {
+            let Output { status, stderr, .. } = self.run(&format!("prof {arguments}"));
+            assert!(status > 0 && stderr.lines().count() == 1, "{arguments}: {stderr}");
+            assert_has(&stderr, message);
+        }
+    }
+
+    /// The first column of `prof stat -x,` with these arguments.
+    #[track_caller]
+    pub fn counts(&self, arguments: &str) -> Vec<u64> {
+        let rows = self.ok(&format!("prof stat -x, {arguments}")).stderr;
+        rows.lines().map(|row| row.split(',').next().unwrap().parse().expect(&rows)).collect()
     }
 
     /// What `prof script` shows with these flags.

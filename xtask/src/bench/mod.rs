@@ -1,6 +1,7 @@
 //! Measures prof beside perf, and prints the table of docs/performance.md.
 
 mod measure;
+mod probing;
 mod reading;
 mod recording;
 mod tracing;
@@ -12,18 +13,20 @@ use xshell::{Cmd, Shell, cmd};
 
 use crate::{packages, root};
 
-const PACKAGES: &[&str] = &["linux-perf", "g++", "clang-22", "golang-go", "libc6-dbg", "binutils"];
+const PACKAGES: &[&str] =
+    &["linux-perf", "g++", "clang-22", "golang-go", "libc6-dbg", "binutils", "bpftrace"];
 const PERF: usize = 0;
 const PROF: usize = 1;
 
 type Section = fn(&Bench) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 7] = [
+const SECTIONS: [(&str, Section); 8] = [
     ("pause", recording::cost_of_a_sample),
     ("compilers", recording::compilers),
     ("short", recording::short_programs),
     ("start", recording::start_to_end),
     ("tracing", tracing::slowdown),
+    ("probes", probing::cost_of_a_hit),
     ("large-file", reading::large_file),
     ("large-dwarf", reading::large_dwarf),
 ];
@@ -57,6 +60,7 @@ pub fn run(sh: &Shell, chosen: &[String]) -> Result<()> {
     bench.sh.change_dir(&folder);
     bench.sh.set_var("HOME", &folder);
     bench.sh.set_var("XDG_CACHE_HOME", folder.join(".cache"));
+    bench.sh.set_var("XDG_STATE_HOME", folder.join(".state"));
     bench.sh.set_var("DEBUGINFOD_URLS", "");
 
     println!(
@@ -72,6 +76,12 @@ pub fn run(sh: &Shell, chosen: &[String]) -> Result<()> {
 impl Bench {
     fn tool(&self, side: usize) -> Cmd<'_> {
         if side == PERF { self.sh.cmd("perf") } else { self.sh.cmd(&self.prof) }
+    }
+
+    /// For a tool that needs tracefs, which only it then sees mounted.
+    fn with_tracefs(&self, tool: &str) -> Cmd<'_> {
+        let script = "mount -t tracefs none /sys/kernel/tracing 2>/dev/null; exec \"$@\"";
+        cmd!(self.sh, "unshare -m sh -c {script} - {tool}")
     }
 
     /// `record` with whole stacks, into the file of that side.

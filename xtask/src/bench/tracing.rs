@@ -15,7 +15,6 @@ const SCHEDULER: &str = "sched:sched_switch,sched:sched_waking";
 const PING_PONG: &str = "taskset -c 0 perf bench sched pipe -l 200000";
 /// The workload reports its own time, which leaves out the tools' start and end.
 const TIMED: &str = "TIMEFORMAT='took %3R s in all'; time $0";
-const WITH_TRACEFS: &str = "mount -t tracefs none /sys/kernel/tracing 2>/dev/null; exec \"$@\"";
 
 pub fn slowdown(bench: &Bench) -> Result<()> {
     let (sh, source) = (&bench.sh, workload("mutex.c"));
@@ -27,9 +26,7 @@ pub fn slowdown(bench: &Bench) -> Result<()> {
     ] {
         let measure = |side| {
             let tool = match side {
-                PERF => {
-                    cmd!(sh, "unshare -m sh -c {WITH_TRACEFS} - perf record --call-graph dwarf -e {events}")
-                }
+                PERF => bench.with_tracefs("perf").args(["record", "--call-graph", "dwarf", "-e", events]),
                 PROF => bench.tool(PROF).args(form),
                 _ => sh.cmd("env"),
             };
