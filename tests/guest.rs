@@ -250,7 +250,7 @@ fn events_of_the_whole_machine_are_counted_and_traced() {
         .ok("mkfifo ask answer; while read -r name <ask; do taskset -c 1 mkdir $name; echo >answer; done &");
     let ask = |name: &str| format!("-- sh -c 'echo {name} >ask; read line <answer'");
     assert_eq!(
-        sandbox.counts(&format!("-a -e syscalls:sys_enter_mkdir,do_mkdirat {}", ask("counted"))),
+        sandbox.counts(&format!("-a -e syscalls:sys_enter_mkdir -e do_mkdirat%return {}", ask("counted"))),
         [1, 1]
     );
     let calls = sandbox.ok(&format!("prof trace -a --json -e mkdir {}", ask("traced"))).json_lines();

@@ -197,7 +197,9 @@ fn nothing_stays_armed_after_prof_is_killed() {
         within_a_minute '[ "$(code)" != "$intact" ]'
         kill -9 $tracer
         within_a_minute '[ "$(code)" = "$intact" ]'
-        echo >&3; wait $target"#);
+        echo >&3; wait $target; wait $tracer || true
+        definitions() { unshare -m sh -c 'mkdir -p fs; mount -t tracefs none fs; cat fs/uprobe_events'; }
+        within_a_minute 'prof stat --exec app -e hit ./app 0 1 1; [[ $(definitions) != *prof_run_*_${tracer}_* ]]'"#);
 }
 
 #[test]

@@ -36,7 +36,7 @@ enum Task {
     },
     /// Measure prof beside perf
     Bench {
-        /// Only these: pause, compilers, short, start, large-file, large-dwarf
+        /// Only these: pause, compilers, short, start, tracing, probes, large-file, large-dwarf
         sections: Vec<String>,
     },
     /// Build target/dist/prof, which is fully static
