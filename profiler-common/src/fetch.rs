@@ -18,6 +18,8 @@ pub const FAULT: [u8; 8] = *b"(fault)\0";
 pub const FAULTS_OFFSET: usize = 16;
 /// Where [`op::THREAD_NAME`] puts it: past all records.
 pub const NAME_OFFSET: usize = LAST_TEXT_START + MAX_TEXT_BYTES;
+/// The last place that an instruction can name.
+pub const NAME_END: usize = NAME_OFFSET + 16;
 
 /// The code begins with two tables by system call number: for entries, and for exits.
 pub const SYSCALL_SLOTS: u32 = 1024;
@@ -154,7 +156,7 @@ pub struct Machine {
     pub stack: [u64; STACK_WORDS],
     /// What goes to the ring: this and `record`.
     pub hit: Hit,
-    pub record: [u8; NAME_OFFSET + 16],
+    pub record: [u8; NAME_END + 16],
 }
 
 #[repr(C)]

@@ -6,7 +6,7 @@ use aya_ebpf::helpers::generated::{
 };
 use profiler_common::PAGE_SIZE;
 use profiler_common::fetch::{
-    CUT, FAULT, FAULTS_OFFSET, Instruction, LAST_TEXT_START, MAX_TEXT_BYTES, Machine, NAME_OFFSET,
+    CUT, FAULT, FAULTS_OFFSET, Instruction, LAST_TEXT_START, MAX_TEXT_BYTES, Machine, NAME_END, NAME_OFFSET,
     STACK_WORDS, apply, op,
 };
 
@@ -133,7 +133,7 @@ impl Running<'_> {
     /// A place in the record with at least 16 bytes after it.
     #[inline(always)]
     fn at(&mut self, offset: u64) -> *mut u8 {
-        self.0.record.as_mut_ptr().wrapping_add(opaque(offset).min(NAME_OFFSET as u64) as usize)
+        self.0.record.as_mut_ptr().wrapping_add(opaque(offset).min(NAME_END as u64) as usize)
     }
 
     #[inline(always)]
