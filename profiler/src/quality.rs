@@ -54,6 +54,11 @@ impl Quality {
         self.ends[End::NoUserStack as usize]
     }
 
+    /// For when the user has asked for that depth.
+    pub fn accept_depth_limit(&mut self) {
+        self.ends[End::Root as usize] += std::mem::take(&mut self.ends[End::TooDeep as usize]);
+    }
+
     fn cuts(&self) -> impl Iterator<Item = (End, u64)> {
         End::ALL.into_iter().zip(self.ends).filter(|&(end, stacks)| end.is_cut() && stacks > 0)
     }

@@ -136,6 +136,9 @@ impl Trace {
                 Signatures::new(syscall_format),
                 &mut BufWriter::with_capacity(64 << 10, out),
             );
+            if self.max_stack.is_some() {
+                replay.quality.accept_depth_limit();
+            }
             replay.finish();
             anyhow::Ok(written?)
         };

@@ -198,11 +198,9 @@ impl Printer<'_> {
         self.shown += 1;
         if self.trace.shows_lines {
             self.show_unshown(machine);
-            // A whole line has the time of its entry, unless lines for later events have come before it.
-            let (start, is_continued) = (
-                entry.filter(|_| is_uninterrupted).unwrap_or(hit),
-                self.shows_entries() && !is_uninterrupted,
-            );
+            // A call's first line has the time of its entry.
+            let is_continued = self.shows_entries() && !self.trace.json && !is_uninterrupted;
+            let start = entry.filter(|_| !is_continued).unwrap_or(hit);
             self.show_call(
                 &Hit { stack: hit.stack, ..start },
                 &call,
