@@ -11,6 +11,7 @@ mod kernel_fixtures;
 mod locks;
 mod names;
 mod oracles;
+mod probe_values;
 mod record;
 mod travel;
 mod views;

@@ -136,6 +136,7 @@ impl EventChoice {
     /// Static probes are looked for in the command and the processes too.
     pub fn finder(&self, global: &Global, target: &Target, command: &[OsString]) -> Finder {
         let mut finder = finder(self.exec.clone().map(Source::File), global);
+        finder.targets = target.pids.iter().chain(&target.tids).copied().collect();
         if self.lists.iter().any(|list| list.text.contains("sdt_")) {
             finder.nearby.extend(command.first().map(|name| in_path(name.as_ref())));
             for &pid in target.pids.iter().chain(&target.tids) {

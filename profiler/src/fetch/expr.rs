@@ -75,7 +75,7 @@ impl Expr {
         Self::Load(Box::new(self), size)
     }
 
-    pub fn is_zero(self) -> Self {
+    pub fn equals_zero(self) -> Self {
         self.with_constant(operator::EQUAL, 0)
     }
 

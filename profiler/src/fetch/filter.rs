@@ -14,16 +14,20 @@ const COMPARISONS: [&str; 8] = ["==", "!=", "<=", ">=", "<", ">", "&", "~"];
 struct Parser<'a> {
     rest: &'a str,
     format: &'a Format,
+    /// Where the texts without quotation marks start and end, counted from the filter's end.
+    bare_edges: Vec<usize>,
 }
 
-/// Gives one or zero.
-pub fn parse(text: &str, format: &Format) -> Result<Expr> {
+/// Gives one or zero, and the filter with each text in quotation marks, as the kernel needs it.
+pub fn parse(text: &str, format: &Format) -> Result<(Expr, String)> {
     ensure!(text.len() <= MAX_BYTES, "it is longer than {MAX_BYTES} bytes");
-    let mut parser = Parser { rest: text, format };
+    let mut parser = Parser { rest: text, format, bare_edges: Vec::new() };
     let condition = parser.any(0)?;
     ensure!(parser.rest.trim().is_empty(), "unexpected '{}'", printable(parser.rest.trim().as_bytes()));
     ensure!(condition.fits(), "it is nested too deeply");
-    Ok(condition)
+    let mut quoted = text.to_owned();
+    parser.bare_edges.iter().rev().for_each(|edge| quoted.insert(text.len() - edge, '"'));
+    Ok((condition, quoted))
 }
 
 impl<'a> Parser<'a> {
@@ -55,7 +59,7 @@ impl<'a> Parser<'a> {
     fn one(&mut self, depth: usize) -> Result<Expr> {
         ensure!(depth < MAX_NESTING, "it is nested too deeply");
         if self.eat("!") {
-            return Ok(self.one(depth + 1)?.is_zero());
+            return Ok(self.one(depth + 1)?.equals_zero());
         }
         if self.eat("(") {
             let inner = self.any(depth + 1)?;
@@ -66,7 +70,16 @@ impl<'a> Parser<'a> {
         let comparison = COMPARISONS.into_iter().find(|comparison| self.eat(comparison));
         let comparison =
             comparison.with_context(|| format!("expected a field, and one of {}", COMPARISONS.join(" ")))?;
+        let is_bare = !self.rest.trim_start().starts_with(['"', '\'']);
         let value = self.value()?;
+        let verdict = self.compare_named(name, comparison, value)?;
+        if is_bare && verdict.has(|part| matches!(part, Expr::Matches(..))) {
+            self.bare_edges.extend([self.rest.len() + value.len(), self.rest.len()]);
+        }
+        Ok(verdict)
+    }
+
+    fn compare_named(&self, name: &str, comparison: &str, value: &str) -> Result<Expr> {
         // perf's users know `name:string` by both names.
         match (self.format.field(name).or_else(|| self.format.field(&format!("{name}_string"))), name) {
             (_, "common_pid") => compare(Expr::ThreadId, true, comparison, number(value)?),
@@ -120,7 +133,7 @@ impl<'a> Parser<'a> {
         };
         let faults = Expr::Field { offset: FAULTS_OFFSET as u16, size: 4 };
         Ok(match field.fault_bit {
-            Some(bit) => verdict.with(operator::AND, faults.bits(bit.into(), 1, false).is_zero()),
+            Some(bit) => verdict.with(operator::AND, faults.bits(bit.into(), 1, false).equals_zero()),
             None => verdict,
         })
     }
@@ -135,12 +148,12 @@ fn compare(left: Expr, is_signed: bool, comparison: &str, right: u64) -> Result<
         (if is_signed { operator::LESS_SIGNED } else { operator::LESS }, Expr::Constant(right));
     Ok(match comparison {
         "==" => left.with(operator::EQUAL, right),
-        "!=" => left.with(operator::EQUAL, right).is_zero(),
+        "!=" => left.with(operator::EQUAL, right).equals_zero(),
         "<" => left.with(less, right),
-        ">=" => left.with(less, right).is_zero(),
+        ">=" => left.with(less, right).equals_zero(),
         ">" => right.with(less, left),
-        "<=" => right.with(less, left).is_zero(),
-        "&" => left.with(operator::AND, right).is_zero().is_zero(),
+        "<=" => right.with(less, left).equals_zero(),
+        "&" => left.with(operator::AND, right).equals_zero().equals_zero(),
         _ => bail!("~ is for texts"),
     })
 }
@@ -164,5 +177,5 @@ fn compare_text(place: Expr, comparison: &str, text: &str) -> Result<Expr> {
         });
     }
     let verdict = Expr::Matches(Box::new(place), pattern);
-    Ok(if comparison == "!=" { verdict.is_zero() } else { verdict })
+    Ok(if comparison == "!=" { verdict.equals_zero() } else { verdict })
 }

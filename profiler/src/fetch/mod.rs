@@ -86,12 +86,11 @@ impl Traced {
 
     /// Keeps only the hits that pass.
     pub fn add_filter(&mut self, text: &str) -> Result<()> {
-        let condition = filter::parse(text, &self.format).with_context(|| {
+        let (condition, text) = filter::parse(text, &self.format).with_context(|| {
             format!("bad filter '{}' for {}", printable(text.as_bytes()), self.format.full_name())
         })?;
         self.hooks.iter_mut().for_each(|hook| hook.program.require(&condition));
-        self.filter =
-            Some(self.filter.take().map_or(text.to_owned(), |first| format!("({first}) && ({text})")));
+        self.filter = Some(self.filter.take().map_or(text.clone(), |first| format!("({first}) && ({text})")));
         Ok(())
     }
 }

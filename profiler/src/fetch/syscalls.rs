@@ -41,7 +41,7 @@ pub fn events(choices: &[Choice], signatures: &Signatures) -> Result<[Traced; 2]
                 // An entry passes a filter that asks about its result. These exits have other arguments.
                 match filter::parse(text, &by_argument_names(format, &signature, is_exit)) {
                     Ok(_) if is_exit && signature.name.starts_with("execve") && !text.contains("ret") => {}
-                    Ok(condition) => program.require(&condition),
+                    Ok((condition, _)) => program.require(&condition),
                     Err(error) if is_exit => return Err(error).with_context(context),
                     Err(_) => {}
                 }

@@ -58,7 +58,7 @@ fn is_taken(jump: &Instruction) -> Option<Expr> {
         code @ (Code::l | Code::ge) => (less, code == Code::ge),
         code => (less.with(operator::OR, zero), code == Code::g),
     };
-    Some(if is_negated { condition.is_zero() } else { condition })
+    Some(if is_negated { condition.equals_zero() } else { condition })
 }
 
 fn decode(subject: &Subject, addresses: std::ops::Range<u64>) -> impl Iterator<Item = Instruction> {

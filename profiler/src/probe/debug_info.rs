@@ -1,5 +1,6 @@
 //! DWARF's tree of entries, as handles that follow references across units and files.
 
+use std::borrow::Cow;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -14,14 +15,16 @@ use rayon::prelude::*;
 use crate::binary::debug_sections::{DebugSections, Reader};
 use crate::binary::{Elf, Locator};
 use crate::symbols::demangle;
-use crate::text::printable;
+use crate::text::{printable, printable_path};
 
 /// Damaged DWARF may refer in circles.
 pub const MAX_REFERENCES: usize = 64;
 
+type LazyUnit = (UnitHeader<Reader>, OnceLock<Option<Unit>>);
+
 pub struct DebugInfo {
     /// The file's own, and those of dwz's file. In order of offset.
-    units: [Vec<(UnitHeader<Reader>, OnceLock<Option<Unit>>)>; 2],
+    units: [Vec<LazyUnit>; 2],
     locator: Arc<Locator>,
     /// Last, so that it outlives the readers above.
     sections: DebugSections,
@@ -107,6 +110,18 @@ impl DebugInfo {
     /// The top entry of each of the file's own units.
     pub fn roots(&self) -> impl ParallelIterator<Item = Die<'_>> {
         (0..self.units[0].len()).into_par_iter().filter_map(|index| self.root_of(self.unit(false, index)?))
+    }
+
+    /// The `.dwo` files that were not found, or are of another build. Safe to print.
+    pub fn missing_parts(&self) -> Vec<String> {
+        let name = |root: Die| {
+            let Unit { dwarf, own, split: None, .. } = root.unit else { return None };
+            let name = dwarf.attr_string(own, own.dwo_name().ok()??).ok()?;
+            let parts = [own.comp_dir, Some(name)];
+            let path: PathBuf = parts.iter().flatten().map(|part| OsStr::from_bytes(part.slice())).collect();
+            Some(printable_path(&path).into_owned())
+        };
+        self.roots().filter_map(name).collect()
     }
 
     fn root_of<'a>(&'a self, unit: &'a Unit) -> Option<Die<'a>> {
@@ -325,10 +340,21 @@ impl<'a> Die<'a> {
 
     /// gcc follows variables and statements through optimised code from a function's first instruction on.
     pub fn is_optimised_by_gcc(self) -> bool {
-        let producer =
-            String::from_utf8_lossy(self.root().text(DW_AT_producer).unwrap_or_default()).into_owned();
+        let producer = self.producer();
         producer.starts_with("GNU")
             && producer.rsplit(' ').find(|flag| flag.starts_with("-O")).is_some_and(|flag| flag != "-O0")
+    }
+
+    /// Whether each copy of a statement has exactly one row. gcc loses that when it optimises at link time.
+    pub fn has_statement_frontiers(self) -> bool {
+        let producer = self.producer();
+        self.is_optimised_by_gcc()
+            && !producer.starts_with("GNU GIMPLE")
+            && !producer.contains("-gno-statement-frontiers")
+    }
+
+    fn producer(self) -> Cow<'a, str> {
+        String::from_utf8_lossy(self.root().text(DW_AT_producer).unwrap_or_default())
     }
 
     /// The file and line of its declaration.

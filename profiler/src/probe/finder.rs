@@ -1,7 +1,8 @@
 //! Gives the events that names and definitions on a command line stand for, and defines probes by name.
 
 use std::cell::{OnceCell, RefCell};
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -16,16 +17,19 @@ use super::subject::{Source, Subject};
 use super::{event, usdt};
 use crate::binary::build_id_cache::Part;
 use crate::binary::{Elf, Locator, Root};
-use crate::capture::Probes;
+use crate::capture::{Probes, snapshot};
 use crate::fetch::Traced;
+use crate::perfdata::record::Record;
 use crate::symbols::Kallsyms;
-use crate::text::{free_name, printable};
+use crate::text::{free_name, printable, printable_path};
 
 pub struct Finder {
     /// What `-x`, `-m` and `-k` say.
     pub source: Option<Source>,
     /// Where else a static probe may be: the command, and the files of the processes.
     pub nearby: Vec<PathBuf>,
+    /// The running processes and threads that are to be watched.
+    pub targets: Vec<u32>,
     /// Whether events are for `--latency`.
     pub times_calls: bool,
     locator: Arc<Locator>,
@@ -38,6 +42,7 @@ impl Finder {
         Self {
             source,
             nearby: Vec::new(),
+            targets: Vec::new(),
             times_calls: false,
             locator: Arc::new(locator),
             subjects: RefCell::default(),
@@ -113,16 +118,33 @@ impl Finder {
     }
 
     fn resolve(&self, source: &Source, definition: &Definition) -> Result<(Rc<Subject>, Vec<Site>)> {
+        if let Source::File(path) = source {
+            self.check_mapped(path)?;
+        }
         let subject = self.subject(source)?;
         let mut resolver = Resolver { subject: &subject, times_calls: self.times_calls, notes: Vec::new() };
-        let sites = resolver.resolve(definition)?;
+        let sites = resolver.resolve(definition);
         let mut told = HashSet::new();
         resolver
             .notes
             .iter()
             .filter(|note| told.insert(*note))
             .for_each(|note| log::warn!("{}: {note}", definition.site_text));
-        Ok((subject.clone(), sites))
+        Ok((subject.clone(), sites?))
+    }
+
+    /// A probe is on a file, and never hits in a process that still has an earlier one of that path.
+    fn check_mapped(&self, path: &Path) -> Result<()> {
+        let stale: Vec<_> =
+            self.targets.iter().filter_map(|&pid| Some((pid, replaced_file(pid, path)?))).collect();
+        let Some((pid, mapped)) = stale.first() else { return Ok(()) };
+        let message = format!(
+            "{} has been replaced since process {pid} loaded it: probe the old file with -x {mapped}",
+            printable_path(path)
+        );
+        ensure!(stale.len() < self.targets.len(), message);
+        log::warn!("{message}");
+        Ok(())
     }
 
     /// Defines a probe, with an event for each site. `renames` lets it take other names than those that are taken.
@@ -240,6 +262,21 @@ impl Finder {
         }
         events
     }
+}
+
+/// A path to the file that a process has mapped, if that has since been taken from `path`.
+fn replaced_file(pid: u32, path: &Path) -> Option<String> {
+    let path = path.canonicalize().or_else(|_| std::path::absolute(path)).ok()?;
+    let deleted = [path.as_os_str().as_bytes(), b" (deleted)"].concat();
+    let (mut old, mut has_new) = (None, false);
+    snapshot::describe_process(pid, |record| match record {
+        Record::Mmap(mmap) if mmap.path == deleted => old = Some((mmap.start, mmap.start + mmap.length)),
+        Record::Mmap(mmap) => has_new |= mmap.path == path.as_os_str().as_bytes(),
+        _ => {}
+    });
+    let ((start, end), program) = (old.filter(|_| !has_new)?, format!("/proc/{pid}/exe"));
+    let is_program = std::fs::read_link(&program).is_ok_and(|own| own.as_os_str().as_bytes() == deleted);
+    Some(if is_program { program } else { format!("/proc/{pid}/map_files/{start:x}-{end:x}") })
 }
 
 fn names_of(definition: &Definition, subject: &Subject, site: &Site) -> (String, String) {

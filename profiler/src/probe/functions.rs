@@ -132,7 +132,7 @@ fn find_suffix(symbol: &[u8], suffixes: &[&str]) -> Option<usize> {
     })
 }
 
-fn without_suffixes(symbol: &[u8]) -> &[u8] {
+pub fn without_suffixes(symbol: &[u8]) -> &[u8] {
     &symbol[..[&CLONES[..], &PARTS]
         .into_iter()
         .filter_map(|suffixes| find_suffix(symbol, suffixes))

@@ -180,14 +180,15 @@ impl<'a> Lines<'a> {
     }
 }
 
-/// A line has many rows: for its parts, and for copies of it, as in an unrolled loop. gcc marks each copy
-/// of a statement once. With other compilers, a row counts if it can be reached without passing another.
+/// A line has many rows: for its parts, and for copies of it, as in an unrolled loop. gcc mostly marks each
+/// copy of a statement once. Otherwise, a row counts if it can be reached without passing another.
 fn first_of_each_run<'a>(subject: &Subject, mut rows: Vec<Statement<'a>>) -> Vec<Statement<'a>> {
-    let Statement { outer, row: first, .. } = rows[0];
-    let code = outer
-        .entry()
-        .filter(|_| !outer.is_optimised_by_gcc())
-        .and_then(|entry| Some((entry, Code::of(subject, entry)?)));
+    let Statement { outer, row: first, function } = rows[0];
+    // The rows that gcc puts outside their function may be of several inlined calls, one after another.
+    let is_each_a_copy =
+        outer.has_statement_frontiers() || (function.is_none() && outer.is_optimised_by_gcc());
+    let code =
+        outer.entry().filter(|_| !is_each_a_copy).and_then(|entry| Some((entry, Code::of(subject, entry)?)));
     let Some((entry, code)) = code else {
         rows.retain(|statement| statement.row.column == first.column);
         return rows;

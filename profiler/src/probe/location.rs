@@ -264,10 +264,10 @@ impl<'a> Stop<'a> {
             _ => {
                 let (right, left): (Expr, Expr) = (pop()?, pop()?);
                 match operation {
-                    Ne => left.with(operator::EQUAL, right).is_zero(),
+                    Ne => left.with(operator::EQUAL, right).equals_zero(),
                     Gt => right.with(operator::LESS_SIGNED, left),
-                    Le => right.with(operator::LESS_SIGNED, left).is_zero(),
-                    Ge => left.with(operator::LESS_SIGNED, right).is_zero(),
+                    Le => right.with(operator::LESS_SIGNED, left).equals_zero(),
+                    Ge => left.with(operator::LESS_SIGNED, right).equals_zero(),
                     _ => left.with(binary_operator(&operation).ok_or(LOST)?, right),
                 }
             }

@@ -10,6 +10,7 @@ mod debug_info;
 mod definition;
 mod event;
 mod finder;
+mod folded;
 mod functions;
 mod lines;
 pub mod listing;

@@ -14,7 +14,8 @@ use super::prologue::Prologue;
 use super::subject::Subject;
 use super::traps::{self, Trap};
 use super::values::{Scope, Shape, SiteKind, Value};
-use super::{usdt, variables};
+use super::variables::{self, Wanted};
+use super::{folded, usdt};
 use crate::fetch::Expr;
 use crate::text::{count, nearest_few};
 
@@ -37,6 +38,8 @@ pub struct Spot<'a> {
     pub address: u64,
     pub function: Option<Die<'a>>,
     pub outer: Option<Die<'a>>,
+    /// Whether the call is meant, and not a line that starts at the same instruction.
+    pub is_call: bool,
 }
 
 pub struct Resolver<'a> {
@@ -72,6 +75,11 @@ impl<'a> Resolver<'a> {
                     )
                 }));
                 check_count(copies.len())?;
+                self.notes.extend(folded::notes(
+                    subject,
+                    &definition.point,
+                    copies.iter().map(|copy| copy.entry),
+                ));
                 copies
                     .iter()
                     .map(|copy| self.returns_of(copy, name_for(&name.name, &copy.name), arguments))
@@ -79,7 +87,11 @@ impl<'a> Resolver<'a> {
             }
             _ if self.times_calls => bail!("--latency times a whole function: give its name alone"),
             Point::Static { provider, name } => self.static_sites(provider, name, arguments)?,
-            point => spots(subject, point)?.iter().map(|spot| self.site_at(spot, arguments)).collect(),
+            point => {
+                let spots = spots(subject, point)?;
+                self.notes.extend(folded::notes(subject, point, spots.iter().map(|spot| spot.address)));
+                spots.iter().map(|spot| self.site_at(spot, arguments)).collect()
+            }
         };
         // A glob covers what it can.
         let (sites, errors): (Vec<_>, Vec<_>) = results.into_iter().partition(Result::is_ok);
@@ -122,7 +134,13 @@ impl<'a> Resolver<'a> {
             let spot = if names_variables {
                 spot_at(subject, String::new(), probe.address, None)
             } else {
-                Spot { name: String::new(), address: probe.address, function: None, outer: None }
+                Spot {
+                    name: String::new(),
+                    address: probe.address,
+                    function: None,
+                    outer: None,
+                    is_call: false,
+                }
             };
             let scope = Scope {
                 stop: self.stop(&spot, probe.address),
@@ -176,7 +194,7 @@ impl<'a> Resolver<'a> {
         Scope {
             stop: self.stop(spot, body.unwrap_or(spot.address)),
             function: spot.function,
-            kind: SiteKind::Code,
+            kind: SiteKind::Code { is_call: spot.is_call },
         }
     }
 
@@ -187,9 +205,7 @@ impl<'a> Resolver<'a> {
             .as_ref()
             .filter(|_| subject.is_go())
             .map_or(spot.address, |code| code.after_stack_check(spot.address));
-        let is_raw = |argument: &Argument| {
-            matches!(argument.root, Root::Register(_) | Root::Numbered(_) | Root::Memory(..))
-        };
+        let is_raw = |argument: &Argument| needs_no_variable(&argument.root);
         let at_entry =
             Scope { stop: Stop { address: entry, ..self.stop(spot, spot.address) }, ..self.scope(spot) };
         let scope = if arguments.iter().all(is_raw) || subject.is_go() { at_entry } else { self.scope(spot) };
@@ -232,7 +248,7 @@ impl<'a> Resolver<'a> {
 
     fn returns_of(&mut self, copy: &FunctionCopy<'a>, name: String, arguments: &[Argument]) -> Result<Site> {
         let (subject, times_calls) = (self.subject, self.times_calls);
-        let spot = Spot { name, address: copy.entry, function: copy.die, outer: copy.die };
+        let spot = Spot { name, address: copy.entry, function: copy.die, outer: copy.die, is_call: true };
         let read = |address, missing| {
             let scope = Scope {
                 stop: Stop { is_entry: false, ..self.stop(&spot, address) },
@@ -270,6 +286,13 @@ impl<'a> Resolver<'a> {
     }
 }
 
+fn needs_no_variable(root: &Root) -> bool {
+    match root {
+        Root::Memory(_, inner) => needs_no_variable(inner),
+        _ => matches!(root, Root::Register(_) | Root::Numbered(_)),
+    }
+}
+
 /// A value's parts as they are before the prologue.
 fn undo(prologue: Option<&Prologue>, value: &Value) -> Option<Result<Vec<Expr>, Missing>> {
     let Ok(parts) = &value.parts else { return Some(value.parts.clone()) };
@@ -285,8 +308,9 @@ fn body_of(function: Die) -> Option<u64> {
     let (entry, ranges) = (function.entry()?, function.ranges());
     let has_one_place =
         |variable: &Die| variable.own(DW_AT_location).is_some_and(|place| place.exprloc_value().is_some());
-    (!function.is_optimised_by_gcc() && variables::locals(function, entry).iter().any(has_one_place))
-        .then_some(())?;
+    (!function.is_optimised_by_gcc()
+        && variables::locals(function, entry, Wanted::All).iter().any(has_one_place))
+    .then_some(())?;
     let rows = function.unit.rows();
     let own = rows[rows.partition_point(|row| row.address < entry)..]
         .iter()
@@ -319,6 +343,7 @@ pub fn spots<'a>(subject: &'a Subject, point: &Point) -> Result<Vec<Spot<'a>>> {
             address: statement.row.address,
             function: statement.function,
             outer: Some(statement.outer),
+            is_call: false,
         };
         Some(found.map(spot).collect::<Vec<_>>()).filter(|spots| !spots.is_empty()).with_context(|| {
             format!(
@@ -353,6 +378,7 @@ pub fn spots<'a>(subject: &'a Subject, point: &Point) -> Result<Vec<Spot<'a>>> {
                 outer: copy
                     .die
                     .and_then(|die| if copy.is_inlined { die.function_at(copy.entry) } else { Some(die) }),
+                is_call: true,
             };
             copies.map(spot).collect()
         }
@@ -376,7 +402,7 @@ pub fn spots<'a>(subject: &'a Subject, point: &Point) -> Result<Vec<Spot<'a>>> {
 fn spot_at<'a>(subject: &'a Subject, name: String, address: u64, function: Option<Die<'a>>) -> Spot<'a> {
     let outer = function.or_else(|| subject.debug_info()?.function_at(address));
     let innermost = || outer?.scopes_at(address).into_iter().rfind(|scope| scope.tag != DW_TAG_lexical_block);
-    Spot { name, address, function: function.or_else(innermost), outer }
+    Spot { name, address, function: function.or_else(innermost), outer, is_call: false }
 }
 
 /// An event is called what the user typed, unless that is a glob or a symbol.
@@ -390,10 +416,43 @@ fn name_for(typed: &str, function: &str) -> String {
 
 /// `shop_handle` for `shop::handle<T>`.
 fn event_name(function: &str) -> String {
-    let plain = without_generics(function);
+    let plain = spell_operators(&without_generics(function));
     let words: Vec<_> = plain
         .split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
         .filter(|word| !word.is_empty())
         .collect();
     Some(words.join("_")).filter(|name| !name.is_empty()).unwrap_or("unnamed".to_owned())
+}
+
+/// C++'s operators and destructors differ only in their signs, which a name cannot have.
+fn spell_operators(function: &str) -> String {
+    // Each comes before those that it begins with.
+    const WORDS: &str = "<=>:cmp <<=:shl_assign >>=:shr_assign ->*:arrow_star ==:eq !=:ne <=:le >=:ge <<:shl >>:shr \
+        &&:and ||:or ++:inc --:dec ->:arrow ():call []:index +=:add_assign -=:sub_assign *=:mul_assign \
+        /=:div_assign %=:rem_assign &=:and_assign |=:or_assign ^=:xor_assign <:lt >:gt +:add -:sub *:mul /:div \
+        %:rem &:bitand |:bitor ^:xor ~:compl !:not =:assign ,:comma";
+    let spell = |rest: &str| {
+        let mut words = WORDS.split(' ').filter_map(|pair| pair.split_once(':'));
+        words
+            .find_map(|(sign, word)| Some(format!(" {word} {}", rest.strip_prefix(sign)?)))
+            .unwrap_or_else(|| rest.replace("[]", " array"))
+    };
+    let mut parts = function.split("operator");
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |all, rest| all + "operator" + &spell(rest)).replace('~', "destroy ")
+}
+
+#[test]
+fn operators_and_destructors_have_their_own_names() {
+    for (function, name) in [
+        ("shop::Cart<int>::operator==", "shop_Cart_operator_eq"),
+        ("Cart::operator<", "Cart_operator_lt"),
+        ("Cart::operator<<=", "Cart_operator_shl_assign"),
+        ("Cart::operator~", "Cart_operator_compl"),
+        ("operator new[]", "operator_new_array"),
+        ("Cart::~Cart", "Cart_destroy_Cart"),
+        ("find_operator_in", "find_operator_in"),
+    ] {
+        assert_eq!(event_name(function), name);
+    }
 }

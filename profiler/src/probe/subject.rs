@@ -108,9 +108,20 @@ impl Subject {
     }
 
     pub(super) fn debug_info(&self) -> Option<&DebugInfo> {
-        self.debug_info
-            .get_or_init(|| DebugInfo::load(self.elf.as_ref()?, self.debug.as_ref(), self.locator.clone()))
-            .as_ref()
+        let load = || {
+            let info = DebugInfo::load(self.elf.as_ref()?, self.debug.as_ref(), self.locator.clone())?;
+            if let [first, others @ ..] = &info.missing_parts()[..] {
+                let more =
+                    if others.is_empty() { String::new() } else { format!(" (and {} more)", others.len()) };
+                log::warn!(
+                    "{} lacks the debug data in {first}{more}, which is missing or of another \
+                     build: put that file, or a .dwp, beside it",
+                    self.name
+                );
+            }
+            Some(info)
+        };
+        self.debug_info.get_or_init(load).as_ref()
     }
 
     /// The same, or what to install.

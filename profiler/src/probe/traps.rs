@@ -121,13 +121,7 @@ fn checked_stop(subject: &Subject, code: Option<&Code>, address: u64, needed: &[
 /// Optimised code often says only that a variable is what a register was at the function's entry. These
 /// traps keep such registers. Without an `entry`, those values are lost.
 pub fn marks_at_entry(subject: &Subject, entry: Option<u64>, values: &mut [Value]) -> Result<Vec<Trap>> {
-    let is_needed = |register: u8| {
-        parts(values).any(|part| part.has(|part| matches!(part, Expr::AtEntry(own, _) if *own == register)))
-    };
-    let mark = |register| {
-        Step::Mark(Mark::Register(register), [Expr::Register(SP).plus(8), Expr::Register(register)])
-    };
-    let marks: Vec<_> = (0..IP).filter(|&register| is_needed(register)).map(mark).collect();
+    let marks = register_marks(&parts(values).collect::<Vec<_>>());
     if marks.is_empty() {
         return Ok(Vec::new());
     }
@@ -138,6 +132,16 @@ pub fn marks_at_entry(subject: &Subject, entry: Option<u64>, values: &mut [Value
         }
     }
     Ok(traps.unwrap_or_default())
+}
+
+fn register_marks(parts: &[&Expr]) -> Vec<Step> {
+    let is_needed = |register: u8| {
+        parts.iter().any(|part| part.has(|part| matches!(part, Expr::AtEntry(own, _) if *own == register)))
+    };
+    let mark = |register| {
+        Step::Mark(Mark::Register(register), [Expr::Register(SP).plus(8), Expr::Register(register)])
+    };
+    (0..IP).filter(|&register| is_needed(register)).map(mark).collect()
 }
 
 /// `read` gives the values at an address, and is told if the result is not there yet.
@@ -161,7 +165,15 @@ pub fn at_returns(
             checked_stop(subject, code.as_ref(), entry, &[&Expr::Register(IP)])? == entry,
             "the kernel cannot probe its first instruction"
         );
-        let values = read(entry, None)?;
+        let mut values = read(entry, None)?;
+        // The return address has been popped by then.
+        let after_return = |part| match part {
+            Expr::AtEntry(register, _) => Some(Expr::AtEntry(register, Box::new(Expr::Register(SP)))),
+            part => Some(part),
+        };
+        for part in values.iter_mut().flat_map(|value| value.parts.iter_mut().flatten()) {
+            *part = part.rewrite(&after_return).expect("each part stays");
+        }
         ensure!(
             !parts(&values).any(|part| part.has(|part| matches!(part, Expr::Static(_)))),
             "%ip is not known there"
@@ -195,9 +207,11 @@ pub fn at_returns(
         }
         ensure!(!traps.is_empty(), "it never returns");
     }
-    if marks {
+    let mut steps = register_marks(&traps.iter().flat_map(|trap| parts(trap.values())).collect::<Vec<_>>());
+    steps.extend(marks.then_some(Step::Mark(Mark::Call, call)));
+    if !steps.is_empty() {
         let entry = code.filter(|_| subject.is_go()).map_or(entry, |code| code.after_stack_check(entry));
-        traps.extend(at(subject, entry, true, vec![Step::Mark(Mark::Call, call)], None)?);
+        traps.extend(at(subject, entry, true, steps, None)?);
     }
     Ok(traps)
 }

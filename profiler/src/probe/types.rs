@@ -258,6 +258,67 @@ pub fn find_member<'a>(record: Die<'a>, name: &str) -> Option<Member<'a>> {
         .find(|member| member.name == name || member.name.strip_prefix("__") == Some(name))
 }
 
+/// Whether C and C++ return a structure through a pointer however small it is. `None` if that is not sure.
+pub fn is_returned_in_memory(record: Die) -> Option<bool> {
+    let convention = definition_of(record).number(DW_AT_calling_convention);
+    if convention == Some(DW_CC_pass_by_reference.0.into()) {
+        return Some(true);
+    }
+    // clang says so if it can be copied as bytes. gcc leaves that to be worked out.
+    let is_plain = convention == Some(DW_CC_pass_by_value.0.into());
+    let (mut waiting, mut is_sure) = (vec![(Type::Record(record), 0u64)], true);
+    for _ in 0..MAX_REFERENCES {
+        match waiting.pop() {
+            None => return is_sure.then_some(false),
+            Some((Type::Record(part), base)) => {
+                match if is_plain { Some(false) } else { minds_its_address(definition_of(part)) } {
+                    Some(true) => return Some(true),
+                    verdict => is_sure &= verdict.is_some(),
+                }
+                let whole = members(part).into_iter().filter(|member| member.bits.is_none());
+                waiting.extend(whole.map(|member| (Type::of(member.kind), base.wrapping_add(member.offset))));
+            }
+            Some((Type::Array { of, .. }, offset)) => waiting.push((Type::of(of), offset)),
+            Some((scalar, offset)) => {
+                if scalar.size().is_some_and(|size| size > 0 && !offset.is_multiple_of(size)) {
+                    return Some(true);
+                }
+            }
+        }
+    }
+    None
+}
+
+/// Whether a class itself has anything virtual, or code of its own to copy, move or destroy it.
+fn minds_its_address(class: Die) -> Option<bool> {
+    let name = class.label();
+    let is_copier = |function: Die| {
+        let mut parameters = function.children_with(DW_TAG_formal_parameter);
+        let first = parameters.find(|parameter| parameter.own(DW_AT_artificial).is_none());
+        name.split('<').next() == Some(&function.label())
+            && matches!(
+                Type::of(first.and_then(|first| first.reference(DW_AT_type))),
+                Type::Pointer { to, is_reference: true } if strip(to).is_some_and(|to| to.name() == class.name())
+            )
+    };
+    let mut is_sure = class.own(DW_AT_declaration).is_none();
+    for child in class.children() {
+        if child.own(DW_AT_virtuality).is_some() {
+            return Some(true);
+        }
+        let is_written = child.tag == DW_TAG_subprogram
+            && child.own(DW_AT_artificial).is_none()
+            && child.number(DW_AT_defaulted) != Some(DW_DEFAULTED_in_class.0.into());
+        if is_written && (child.label().starts_with('~') || is_copier(child)) {
+            if child.own(DW_AT_deleted).is_none() {
+                return Some(true);
+            }
+            is_sure = false;
+        }
+    }
+    is_sure.then_some(false)
+}
+
 fn first_pointer(record: Die, depth: usize) -> Option<u64> {
     members(record).into_iter().find_map(|member| match Type::of(member.kind) {
         Type::Pointer { .. } => Some(member.offset),

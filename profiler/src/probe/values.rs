@@ -7,8 +7,9 @@ use profiler_common::rule::register::SP;
 use super::debug_info::Die;
 use super::definition::{Argument, Root, Step};
 use super::location::{Content, Location, Missing, Stop};
-use super::types::{Type, all_members, find_member};
-use super::{usdt, variables};
+use super::types::{Type, all_members, find_member, is_returned_in_memory};
+use super::usdt;
+use super::variables::{self, Wanted};
 use crate::fetch::Expr;
 use crate::text::{free_name, nearest_few, parse_integer};
 
@@ -58,7 +59,9 @@ pub struct Scope<'a> {
 
 #[derive(Clone, Copy)]
 pub enum SiteKind<'a> {
-    Code,
+    Code {
+        is_call: bool,
+    },
     /// With why the result is not there, if it is not.
     Return(Option<Missing>),
     /// With its operands.
@@ -158,11 +161,12 @@ impl<'a> Scope<'a> {
             argument.name.is_none() && argument.steps.is_empty() && argument.cast.is_none(),
             "$params and $vars take no name, member or type"
         );
-        for variable in self
-            .locals()?
-            .into_iter()
-            .filter(|variable| argument.root == Root::Variables || variables::is_parameter(variable))
-        {
+        let all = if argument.root == Root::Variables {
+            self.locals()
+        } else {
+            self.some_locals(Wanted::Parameters)
+        };
+        for variable in all? {
             let (before, name) = (values.len(), variable.label());
             if !self.add(name.clone(), self.variable(variable), 0, values) {
                 notes.push(format!("left out {name}, which has no value that prof can show"));
@@ -175,12 +179,20 @@ impl<'a> Scope<'a> {
     }
 
     pub fn locals(&self) -> Result<Vec<Die<'a>>> {
+        let is_call = matches!(self.kind, SiteKind::Code { is_call: true });
+        self.some_locals(if is_call { Wanted::AtCall } else { Wanted::All })
+    }
+
+    fn some_locals(&self, wanted: Wanted) -> Result<Vec<Die<'a>>> {
         ensure!(
             !matches!(self.kind, SiteKind::Return(_)),
             "variables are gone when a function returns: read $retval there, and them at its entry"
         );
         self.stop.subject.needed_debug_info()?;
-        Ok(self.function.map(|function| variables::locals(function, self.stop.address)).unwrap_or_default())
+        Ok(self
+            .function
+            .map(|function| variables::locals(function, self.stop.address, wanted))
+            .unwrap_or_default())
     }
 
     pub fn variable(&self, variable: Die<'a>) -> Object<'a> {
@@ -203,7 +215,7 @@ impl<'a> Scope<'a> {
                 usdt::register(name, self.stop.address)
                     .with_context(|| format!("there is no register %{name}: try %ax, %di or %r8"))?,
             )),
-            (Root::Numbered(number), SiteKind::Code) if self.stop.is_entry => {
+            (Root::Numbered(number), SiteKind::Code { .. }) if self.stop.is_entry => {
                 raw(match ARGUMENT_REGISTERS.get(number - 1) {
                     Some(&register) => Content::Value(Expr::Register(register)),
                     None => Content::Memory(
@@ -278,16 +290,22 @@ impl<'a> Scope<'a> {
                 )
             })
         };
-        let is_c = !matches!(function.language(), DW_LANG_Rust)
-            && function.symbol().is_none_or(|symbol| !symbol.starts_with(b"_Z"));
+        // Rust has a convention of its own for small structures.
+        let in_memory =
+            |record| is_returned_in_memory(record).filter(|_| function.language() != DW_LANG_Rust);
+        // The convention has this address in rax too, but LLVM spares an internal function that.
+        let buffer = Expr::AtEntry(ARGUMENT_REGISTERS[0], Box::new(Expr::Register(SP).plus(8)));
         let in_registers = Location::of_pieces(vec![(0..8, register(0)), (8..16, register(1))]);
         let location = match (&kind, kind.size().unwrap_or(32)) {
             _ if let Some(cause) = missing => Content::Missing(cause).into(),
             _ if is_changed => Content::Missing(Missing::OptimizedOut).into(),
             (Type::Float(_), _) => Content::Missing(Missing::InVectorRegister).into(),
-            (Type::Record(_), 17..) => Content::Memory(Expr::Register(RESULT_REGISTERS[0])).into(),
+            (Type::Record(record), size) if size > 16 || in_memory(*record) == Some(true) => {
+                Content::Memory(buffer).into()
+            }
             (Type::Record(record), _)
-                if kind.text_layout().is_some() || (is_c && is_whole_numbers(*record)) =>
+                if kind.text_layout().is_some()
+                    || (in_memory(*record) == Some(false) && is_whole_numbers(*record)) =>
             {
                 in_registers
             }
@@ -556,7 +574,7 @@ fn default_name(argument: &Argument, position: usize) -> String {
     match (member, &argument.root, &argument.cast) {
         (Some(member), ..) => member.clone(),
         (None, Root::Variable(name), cast)
-            if !name.strip_prefix("arg").is_some_and(|number| number.parse::<u8>().is_ok()) =>
+            if name.strip_prefix("arg").is_none_or(|number| number.parse::<u8>().is_err()) =>
         {
             let name = name.rsplit("::").next().unwrap_or(name);
             cast.as_ref()

@@ -5,13 +5,26 @@ use rayon::prelude::*;
 
 use super::debug_info::{DebugInfo, Die};
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wanted {
+    All,
+    /// No block has been entered yet, though one may start at the same instruction.
+    AtCall,
+    /// Even those that a local hides.
+    Parameters,
+}
+
 /// Those of a copy of a function: its parameters, and then each block's from the outermost on. A later
 /// one hides an earlier one of the same name.
-pub fn locals(function: Die, address: u64) -> Vec<Die> {
+pub fn locals(function: Die, address: u64, wanted: Wanted) -> Vec<Die> {
     let blocks =
         function.scopes_at(address).into_iter().skip(1).take_while(|scope| scope.tag == DW_TAG_lexical_block);
     let mut all = Vec::<Die>::new();
-    for variable in std::iter::once(function).chain(blocks).flat_map(declared_in) {
+    let own =
+        declared_in(function).into_iter().filter(|own| wanted != Wanted::Parameters || is_parameter(own));
+    // rustc may put parameters in a block.
+    let inner = blocks.flat_map(declared_in).filter(|inner| wanted == Wanted::All || is_parameter(inner));
+    for variable in own.chain(inner) {
         all.retain(|earlier| earlier.name() != variable.name());
         all.push(variable);
     }
@@ -42,12 +55,20 @@ fn declared_in(scope: Die) -> Vec<Die> {
     all
 }
 
-pub fn is_parameter(variable: &Die) -> bool {
+fn is_parameter(variable: &Die) -> bool {
     // Go lists results among them.
     variable.tag == DW_TAG_formal_parameter && variable.number(DW_AT_variable_parameter) != Some(1)
 }
 
-/// The static variables and constants of a unit that are in no function.
+fn has_place(variable: Die) -> bool {
+    variable.own(DW_AT_location).or(variable.own(DW_AT_const_value)).is_some()
+}
+
+fn is_external(variable: Die) -> bool {
+    variable.number(DW_AT_external) == Some(1)
+}
+
+/// The static variables and constants of a unit that are in no function, with those that are optimised out.
 pub fn statics(root: Die) -> Vec<Die> {
     let (mut all, mut spaces) = (Vec::new(), vec![root]);
     while let Some(space) = spaces.pop() {
@@ -55,7 +76,7 @@ pub fn statics(root: Die) -> Vec<Die> {
             match child.tag {
                 DW_TAG_namespace => spaces.push(child),
                 DW_TAG_variable
-                    if child.own(DW_AT_location).or(child.own(DW_AT_const_value)).is_some()
+                    if (has_place(child) || child.own(DW_AT_declaration).is_none())
                         && child.name().is_some() =>
                 {
                     all.push(child)
@@ -81,11 +102,15 @@ pub fn global<'a>(
             .filter(|(own, _)| own == name || own.ends_with(&ending))
             .collect::<Vec<_>>()
     };
-    let mut found = near.map(|die| in_unit(die.root())).unwrap_or_default();
+    // After link-time optimisation, a function's source file is the unit of its origin.
+    let homes = near.into_iter().flat_map(|die| [die.lineage().last().unwrap_or(die), die]);
+    let mut found = homes.map(|die| in_unit(die.root())).find(|found| !found.is_empty()).unwrap_or_default();
     if found.is_empty() {
         found = info.roots().flat_map_iter(in_unit).collect();
-        if found.iter().any(|(_, variable)| variable.number(DW_AT_external) == Some(1)) {
-            found.retain(|(_, variable)| variable.number(DW_AT_external) == Some(1));
+        for is_better in [is_external, has_place] {
+            if found.iter().any(|&(_, variable)| is_better(variable)) {
+                found.retain(|&(_, variable)| is_better(variable));
+            }
         }
     }
     if found.iter().any(|(own, _)| own == name) {
@@ -96,9 +121,19 @@ pub fn global<'a>(
         Some((file, line)) => format!("{name} at {}:{line}", crate::text::printable_path(&file)),
         None => name.clone(),
     };
+    // Another unit may have the place of the same variable.
+    let with_place = |(name, variable): (String, Die<'a>)| {
+        let is_same = |(own, other): &(String, Die<'a>)| {
+            has_place(*other)
+                && (other.lineage().any(|origin| origin == variable)
+                    || (*own == name && is_external(variable) && is_external(*other)))
+        };
+        let elsewhere = || info.roots().flat_map_iter(in_unit).find_first(is_same);
+        if has_place(variable) { variable } else { elsewhere().map_or(variable, |(_, other)| other) }
+    };
     if found.len() > 1 {
         Err(found.iter().take(5).map(place).collect())
     } else {
-        Ok(found.pop().map(|(_, variable)| variable))
+        Ok(found.pop().map(with_place))
     }
 }

@@ -12,10 +12,13 @@ use crate::machine::Machine;
 use crate::text::{count, json_text};
 use crate::tracepoint::syscalls::Signature;
 
+/// For each system call, its durations in milliseconds and its failures.
+type Calls = BTreeMap<String, (Spread, u64)>;
+
 #[derive(Default)]
 pub struct Summary {
-    /// By id: the thread's last name and, for each system call, its durations in milliseconds and its failures.
-    threads: BTreeMap<u32, (String, BTreeMap<String, (Spread, u64)>)>,
+    /// By id: the thread's last name, and its calls.
+    threads: BTreeMap<u32, (String, Calls)>,
     /// By event.
     latencies: BTreeMap<usize, Histogram>,
 }
@@ -44,8 +47,7 @@ impl Summary {
     }
 
     pub fn write_syscalls(&self, is_json: bool, out: &mut dyn Write) -> io::Result<()> {
-        let calls_of =
-            |calls: &BTreeMap<_, (Spread, u64)>| calls.values().map(|(spread, _)| spread.count).sum::<u64>();
+        let calls_of = |calls: &Calls| calls.values().map(|(spread, _)| spread.count).sum::<u64>();
         let mut threads: Vec<_> =
             self.threads.iter().map(|(tid, (name, calls))| (calls_of(calls), tid, name, calls)).collect();
         threads.sort_by_key(|&(count, ..)| count);

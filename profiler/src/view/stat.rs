@@ -175,9 +175,9 @@ impl Stat<'_> {
                     .filter(|&noise| noise > 0.0)
                     .map(|noise| format!("  ( +-{noise:6.2}% )"))
                     .unwrap_or_default();
-                line += &(row.running < row.enabled)
-                    .then(|| format!("  ({:.2}%)", row.percent_running()))
-                    .unwrap_or_default();
+                if row.running < row.enabled {
+                    line += &format!("  ({:.2}%)", row.percent_running());
+                }
                 writeln!(out, "{}", line.trim_end())
             }
             Style::Separated(separator) => {
