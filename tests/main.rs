@@ -17,6 +17,7 @@ mod names;
 mod oracles;
 mod page;
 mod perf_files;
+mod probe_values;
 mod probes;
 mod record;
 mod scripts;
