@@ -30,6 +30,12 @@ struct Pending {
     thread: u32,
 }
 
+struct SiteFrames {
+    function: u32,
+    /// Outermost first. Most sites have none, and so cost one access to memory.
+    inlined: Box<[u32]>,
+}
+
 /// Some samples, and the numbers of what is new in them.
 #[derive(Default)]
 pub struct Stretch {
@@ -37,10 +43,7 @@ pub struct Stretch {
     stacks: StackList,
     /// The profile's thread, and the frame of its name.
     threads: Vec<(u32, u32)>,
-    /// The frames of the sites, end to end and outermost first.
-    site_frames: Vec<u32>,
-    /// How many each site has.
-    site_lengths: Vec<u32>,
+    sites: Vec<SiteFrames>,
 }
 
 pub struct Namer {
@@ -99,9 +102,10 @@ impl Namer {
                 .push((thread, self.profile.add_frame(NamedFrame::marker(name, FrameKind::Thread))));
         }
         for site in std::mem::replace(&mut self.named_sites, names.site_count())..names.site_count() {
-            let frames = names.frames(SiteId(site as u32));
-            stretch.site_frames.extend(frames.iter().rev().map(|&frame| self.number(frame, names, machine)));
-            stretch.site_lengths.push(frames.len() as u32);
+            let frames = names.frames(SiteId(site as u32)).iter().rev();
+            let mut numbers = frames.map(|&frame| self.number(frame, names, machine));
+            let function = numbers.next().expect("each site ends in a function");
+            stretch.sites.push(SiteFrames { function, inlined: numbers.collect() });
         }
         stretch
     }
@@ -134,9 +138,7 @@ pub struct PathFinder {
     samples: Vec<Vec<NamedSample>>,
     /// The profile's thread, and the path of its name.
     threads: Vec<(u32, PathId)>,
-    site_frames: Vec<u32>,
-    /// By site: where its frames start and end.
-    sites: Vec<(u32, u32)>,
+    sites: Vec<SiteFrames>,
     /// By thread: where its last new path started, and its sites with their paths. Most of the next is the same.
     recent: [(PathId, Vec<(SiteId, PathId)>); RECENT_THREADS],
 }
@@ -146,12 +148,7 @@ impl PathFinder {
         for (thread, name) in stretch.threads {
             self.threads.push((thread, self.paths.extend(PathId::EMPTY, name)));
         }
-        let mut end = self.site_frames.len() as u32;
-        self.sites.extend(stretch.site_lengths.iter().map(|length| {
-            end += length;
-            (end - length, end)
-        }));
-        self.site_frames.extend(stretch.site_frames);
+        self.sites.extend(stretch.sites);
 
         // By stack: the thread name under which it was last seen, and its path there.
         let stack_count = stretch.samples.iter().map(|sample| sample.stack.index() + 1).max().unwrap_or(0);
@@ -177,10 +174,9 @@ impl PathFinder {
         last.truncate(if std::mem::replace(last_start, start) == start { shared } else { 0 });
         let mut path = last.last().map_or(start, |&(_, path)| path);
         for &site in sites.skip(last.len()) {
-            let (first, end) = self.sites[site.0 as usize];
-            for &frame in &self.site_frames[first as usize..end as usize] {
-                path = self.paths.extend(path, frame);
-            }
+            let SiteFrames { function, inlined } = &self.sites[site.0 as usize];
+            path = self.paths.extend(path, *function);
+            path = inlined.iter().fold(path, |path, &frame| self.paths.extend(path, frame));
             last.push((site, path));
         }
         path

@@ -4,7 +4,7 @@
 //! The first is JSON, and the others are columns of LEB128 numbers:
 //!
 //! - Two for the paths, depth first: each one's frame, and how far to climb to its caller.
-//! - One for the *slots*, which are the distinct series, threads and steps of time, with their least period.
+//! - One for the *slots*, each of which is a series, a thread and a step of time, with its least period.
 //! - Four for the *cells*, which sum the samples of a path in a slot: how many cells each path has, and
 //!   for each cell the distance to its slot, its samples, and its weight beyond that least.
 
@@ -14,8 +14,6 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
-use foldhash::fast::RandomState;
-use indexmap::IndexMap;
 use prost::encoding::encode_varint;
 use rayon::prelude::*;
 use serde_json::json;
@@ -77,7 +75,7 @@ pub fn pack(page: &Page, resolution: Resolution) -> io::Result<Packed> {
         if let Some(pruned) = &pruned {
             places = pruned.ids.iter().map(|path| places[path.index()]).collect();
         }
-        sample_columns(&profile.series, &places, order.len(), &clock)
+        sample_columns(profile, &places, order.len(), &clock)
     };
     let (first, second) = rayon::join(|| deflate_all(&of_paths()), || deflate_all(&of_samples()));
     Ok(Packed { text: [first?, second?].concat().join("\n"), note })
@@ -146,23 +144,30 @@ fn path_columns(paths: &Paths, order: &[(PathId, u32)], frame_count: usize) -> (
 }
 
 /// `places` has the position in the page of each of the profile's paths.
-fn sample_columns(all: &[Series], places: &[u32], path_count: usize, clock: &Clock) -> [Vec<u8>; 5] {
-    let mut slots = IndexMap::<[u32; 3], u64, RandomState>::default();
+fn sample_columns(profile: &NamedProfile, places: &[u32], path_count: usize, clock: &Clock) -> [Vec<u8>; 5] {
+    let (all, mut slots) = (&profile.series, Vec::<([u32; 3], u64)>::new());
     let mut samples = Vec::with_capacity(all.iter().map(|series| series.samples.len()).sum());
     for (index, series) in (0..).zip(all) {
+        // Time moves on, so only a thread's latest slot is used again.
+        let mut latest = vec![usize::MAX; profile.threads.len()];
         for sample in &series.samples {
-            let entry =
-                slots.entry([index, sample.thread, ((sample.time - clock.start) / clock.step) as u32]);
-            let cell = u64::from(places[sample.path.index()]) << 32 | entry.index() as u64;
-            samples.push((cell, sample.period));
-            entry.and_modify(|least| *least = sample.period.min(*least)).or_insert(sample.period);
+            let key = [index, sample.thread, ((sample.time - clock.start) / clock.step) as u32];
+            let slot = &mut latest[sample.thread as usize];
+            match slots.get_mut(*slot) {
+                Some((known, least)) if *known == key => *least = sample.period.min(*least),
+                _ => {
+                    *slot = slots.len();
+                    slots.push((key, sample.period));
+                }
+            }
+            samples.push((u64::from(places[sample.path.index()]) << 32 | *slot as u64, sample.period));
         }
     }
     samples.par_sort_unstable_by_key(|&(cell, _)| cell);
 
     let [mut slot_column, mut cell_counts, mut distances, mut counts, mut excesses] =
         [const { Vec::new() }; 5];
-    for (slot, &least) in &slots {
+    for &(slot, least) in &slots {
         slot.map(u64::from)
             .into_iter()
             .chain([least])
@@ -174,7 +179,7 @@ fn sample_columns(all: &[Series], places: &[u32], path_count: usize, clock: &Clo
         while let Some(cell) = cells.next_if(|cell| cell[0].0 >> 32 == place) {
             let slot = cell[0].0 as u32;
             let excess =
-                cell.iter().map(|(_, period)| period - slots[slot as usize]).fold(0, u64::wrapping_add);
+                cell.iter().map(|(_, period)| period - slots[slot as usize].1).fold(0, u64::wrapping_add);
             encode_varint((slot - last_slot).into(), &mut distances);
             encode_varint(cell.len() as u64, &mut counts);
             encode_varint(excess, &mut excesses);
