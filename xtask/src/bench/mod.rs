@@ -2,8 +2,8 @@
 
 mod files;
 mod measure;
-mod probing;
 mod pictures;
+mod probing;
 mod reading;
 mod recording;
 mod terminal;
