@@ -141,9 +141,9 @@ impl Features {
             }
         };
         add(TRACING_DATA, &|out| {
-            out.extend(
-                (!self.formats.is_empty()).then(|| tracing_data::write(&self.formats)).unwrap_or_default(),
-            )
+            if !self.formats.is_empty() {
+                out.extend(tracing_data::write(&self.formats));
+            }
         });
         add(BUILD_ID, &|out| self.build_ids.iter().for_each(|entry| entry.write(out)));
         let strings = [

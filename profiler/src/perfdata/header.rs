@@ -130,7 +130,10 @@ impl Layout {
         {
             let mut body = Cursor::new(&record[HEADER_BYTES..], swapped);
             let parsed = match (header.kind, extension(record, swapped)) {
-                (_, Some(Extension::Formats(piece))) => Some(formats.extend_from_slice(piece)),
+                (_, Some(Extension::Formats(piece))) => {
+                    formats.extend_from_slice(piece);
+                    Some(())
+                }
                 (kind::ATTR, _) => Attr::parse(body).and_then(|attr| {
                     self.add_event(body, Cursor { rest: body.rest.get(attr.size as usize..)?, ..body })
                 }),
