@@ -118,3 +118,17 @@ fn a_wrong_event_or_filter_gets_one_line() {
         ("trace -p 4194304", "no process has the pid 4194304"),
     ]);
 }
+
+#[test]
+fn the_only_hit_in_ping_has_its_whole_stack() {
+    needs!("root", "ping", "unshare", "/usr/lib/debug/.build-id");
+    // With a network of its own, ping has nowhere to send to. It still parses its address.
+    let output = Sandbox::new().run(
+        "prof probe -x /lib/x86_64-linux-gnu/libc.so.6 inet_pton
+         unshare -n prof trace --no-syscalls -e probe_libc:inet_pton/call-graph=dwarf/ ping -6 -c 1 ::1 2>&1",
+    );
+    let frames: Vec<_> =
+        output.stdout.lines().skip_while(|line| !line.contains("probe_libc:inet_pton(")).collect();
+    let place = |name: &str| frames.iter().position(|line| line.contains(name)).expect(&output.stdout);
+    assert!(["inet_pton (", "(inlined)", "getaddrinfo (/", " _start"].map(place).is_sorted(), "{frames:#?}");
+}

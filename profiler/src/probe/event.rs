@@ -2,9 +2,9 @@
 
 use profiler_common::fetch::FAULTS_OFFSET;
 
+use super::shapes::Shape;
 use super::sites::Site;
 use super::traps::{Step, Trap};
-use super::values::Shape;
 use crate::fetch::{Expr, Hook, Program, Traced};
 use crate::tracepoint::{self, FAULTS_FIELD, Format, IP_FIELD};
 

@@ -1,6 +1,6 @@
 //! From a probe's text to its sites, and to the instructions that fetch its values there.
 //!
-//! `definition` reads the text. `functions`, `lines` and `usdt` find the places, `values` what to read
+//! `definition` reads the text. `functions`, `lines` and `usdt` find the places, `values` and `shapes` what to read
 //! there, and `sites` joins them. `traps` asks `code` where it is safe and quick to stop. `event` makes events.
 
 #![allow(non_upper_case_globals, reason = "gimli spells its constants as DWARF does")]
@@ -16,6 +16,7 @@ mod lines;
 pub mod listing;
 mod location;
 mod prologue;
+mod shapes;
 mod sites;
 mod store;
 mod subject;

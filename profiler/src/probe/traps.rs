@@ -6,8 +6,8 @@ use profiler_common::rule::register::{IP, SP};
 
 use super::code::{Code, Exits};
 use super::location::Missing;
+use super::shapes::Value;
 use super::subject::Subject;
-use super::values::Value;
 use crate::fetch::{Expr, Mark, Place};
 
 const GOROUTINE_REGISTER: u8 = 14;
