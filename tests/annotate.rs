@@ -99,7 +99,7 @@ mod guest {
         let sandbox = guest();
         sandbox.write("load.sh", ZRAM);
         sandbox.ok("seq 300000 >text; prof record -F 200 -- sh -e load.sh");
-        for (function, callee) in [("ksys_write", "<vfs_write>"), ("zcomp_compress", "call")] {
+        for (function, callee) in [("ksys_write", "<vfs_write>"), ("LZ4_compress_HC", "call")] {
             let [running, file] = ["", WITH_DEBUG_PACKAGE]
                 .map(|start| sandbox.ok(&format!("{start} prof annotate --children {function}")).stdout);
             assert!(

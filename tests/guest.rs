@@ -5,8 +5,8 @@ use crate::support::{Sandbox, assert_has};
 
 const WHOLE: &str = "have the stack: ... spin heavy|light work descend main ... _start";
 /// Makes the kernel spend its time in a module.
-pub const ZRAM: &str =
-    "modprobe zram; echo lz4hc >/sys/block/zram0/comp_algorithm; echo 64M >/sys/block/zram0/disksize
+pub const ZRAM: &str = "modprobe zram; echo 1 >/sys/block/zram0/reset
+    echo lz4hc >/sys/block/zram0/comp_algorithm; echo 64M >/sys/block/zram0/disksize
     dd if=text of=/dev/zram0 bs=1M oflag=direct status=none";
 pub const UNLOAD: &str = "echo 1 >/sys/block/zram0/reset; modprobe -r zram; modprobe -r lz4hc lz4hc_compress";
 const IN_MODULE: &str = "LZ4HC_compress_generic* ([lz4hc_compress])";
