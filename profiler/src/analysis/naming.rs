@@ -30,10 +30,12 @@ struct Pending {
     thread: u32,
 }
 
+/// Small, since a large program's do not fit the CPU's cache.
+#[derive(Clone, Copy)]
 struct SiteFrames {
     function: u32,
-    /// Outermost first. Most sites have none, and so cost one access to memory.
-    inlined: Box<[u32]>,
+    /// Where its inlined frames end, in the list of all sites'. They start where those of the site before end.
+    inlined_end: u32,
 }
 
 /// Some samples, and the numbers of what is new in them.
@@ -44,6 +46,8 @@ pub struct Stretch {
     /// The profile's thread, and the frame of its name.
     threads: Vec<(u32, u32)>,
     sites: Vec<SiteFrames>,
+    /// Each site's, outermost first.
+    inlined: Vec<u32>,
 }
 
 pub struct Namer {
@@ -54,6 +58,7 @@ pub struct Namer {
     files: HashMap<ImageId, u32>,
     named_threads: usize,
     named_sites: usize,
+    inlined_frames: usize,
 }
 
 impl Default for Namer {
@@ -69,6 +74,7 @@ impl Default for Namer {
             files: HashMap::new(),
             named_threads: 0,
             named_sites: 0,
+            inlined_frames: 0,
         }
     }
 }
@@ -105,8 +111,13 @@ impl Namer {
             let frames = names.frames(SiteId(site as u32)).iter().rev();
             let mut numbers = frames.map(|&frame| self.number(frame, names, machine));
             let function = numbers.next().expect("each site ends in a function");
-            stretch.sites.push(SiteFrames { function, inlined: numbers.collect() });
+            stretch.inlined.extend(numbers);
+            stretch.sites.push(SiteFrames {
+                function,
+                inlined_end: (self.inlined_frames + stretch.inlined.len()) as u32,
+            });
         }
+        self.inlined_frames += stretch.inlined.len();
         stretch
     }
 
@@ -139,6 +150,7 @@ pub struct PathFinder {
     /// The profile's thread, and the path of its name.
     threads: Vec<(u32, PathId)>,
     sites: Vec<SiteFrames>,
+    inlined: Vec<u32>,
     /// By thread: where its last new path started, and its sites with their paths. Most of the next is the same.
     recent: [(PathId, Vec<(SiteId, PathId)>); RECENT_THREADS],
 }
@@ -149,6 +161,7 @@ impl PathFinder {
             self.threads.push((thread, self.paths.extend(PathId::EMPTY, name)));
         }
         self.sites.extend(stretch.sites);
+        self.inlined.extend(stretch.inlined);
 
         // By stack: the thread name under which it was last seen, and its path there.
         let stack_count = stretch.samples.iter().map(|sample| sample.stack.index() + 1).max().unwrap_or(0);
@@ -174,8 +187,10 @@ impl PathFinder {
         last.truncate(if std::mem::replace(last_start, start) == start { shared } else { 0 });
         let mut path = last.last().map_or(start, |&(_, path)| path);
         for &site in sites.skip(last.len()) {
-            let SiteFrames { function, inlined } = &self.sites[site.0 as usize];
-            path = self.paths.extend(path, *function);
+            let SiteFrames { function, inlined_end } = self.sites[site.0 as usize];
+            let inlined_start = self.sites[..site.0 as usize].last().map_or(0, |before| before.inlined_end);
+            let inlined = &self.inlined[inlined_start as usize..inlined_end as usize];
+            path = self.paths.extend(path, function);
             path = inlined.iter().fold(path, |path, &frame| self.paths.extend(path, frame));
             last.push((site, path));
         }

@@ -83,7 +83,9 @@ impl Grouping {
 pub struct Profile {
     grouping: Grouping,
     groups: IndexSet<(usize, Group), RandomState>,
-    /// By group and stack.
+    /// By stack: the first group that had it. Most stacks have no other.
+    firsts: Vec<(u32, Weight)>,
+    /// The rest, by group and stack.
     weights: HashMap<(u32, StackId), Weight>,
     /// By event.
     pub totals: Vec<Weight>,
@@ -94,6 +96,7 @@ impl Profile {
         Self {
             grouping,
             groups: IndexSet::default(),
+            firsts: Vec::new(),
             weights: HashMap::new(),
             totals: vec![Weight::default(); events],
         }
@@ -104,16 +107,27 @@ impl Profile {
         let Origin { event, pid, tid, cpu, .. } = hit.origin;
         let group = self.grouping.mask(Group { comm: Some(hit.comm), pid: Some(pid), tid: Some(tid), cpu });
         let weight = Weight { period: hit.period, samples: 1 };
-        *self.weights.entry((self.groups.insert_full((event, group)).0 as u32, hit.stack)).or_default() +=
-            weight;
+        let group = self.groups.insert_full((event, group)).0 as u32;
+        if self.firsts.len() <= hit.stack.index() {
+            self.firsts.resize(hit.stack.index() + 1, Default::default());
+        }
+        match &mut self.firsts[hit.stack.index()] {
+            (_, Weight { samples: 0, .. }) => self.firsts[hit.stack.index()] = (group, weight),
+            (first, sum) if *first == group => *sum += weight,
+            _ => *self.weights.entry((group, hit.stack)).or_default() += weight,
+        }
         self.totals[event] += weight;
     }
 
     /// In order of each group's and stack's first sample, in which neighbours share the most callers.
     pub fn stacks_of(&self, event: usize) -> impl Iterator<Item = (Group, StackId, Weight)> {
-        let mut all: Vec<_> =
-            self.weights.iter().filter(|((group, _), _)| self.groups[*group as usize].0 == event).collect();
-        all.sort_unstable_by_key(|&(&key, _)| key);
-        all.into_iter().map(|(&(group, stack), &weight)| (self.groups[group as usize].1, stack, weight))
+        let firsts =
+            self.firsts.iter().zip(0..).map(|(&(group, weight), stack)| ((group, StackId(stack)), weight));
+        let all = firsts.chain(self.weights.iter().map(|(&key, &weight)| (key, weight)));
+        let mut all: Vec<_> = all
+            .filter(|&((group, _), weight)| weight.samples > 0 && self.groups[group as usize].0 == event)
+            .collect();
+        all.sort_unstable_by_key(|&(key, _)| key);
+        all.into_iter().map(|((group, stack), weight)| (self.groups[group as usize].1, stack, weight))
     }
 }

@@ -14,7 +14,7 @@ use crate::symbols::{Site, SiteId};
 const RECENT_THREADS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct StackId(u32);
+pub struct StackId(pub(super) u32);
 
 impl StackId {
     /// Stacks are numbered from zero, without gaps.
@@ -74,6 +74,8 @@ pub struct Stacks {
     list: StackList,
     /// Each with the low half of its hash.
     ids: HashTable<(u32, StackId)>,
+    /// By site: a guess at the stack that has no other frame, which spares recordings without stacks a search.
+    lone: Vec<StackId>,
 }
 
 impl StackList {
@@ -161,7 +163,17 @@ impl Stacks {
             self.list.frames.extend(recent.callers.iter().rev().map(|&(_, site)| site));
             recent.callers.truncate(mapped);
         }
-        self.number(start, end)
+        let &[site] = &self.list.frames[start..] else { return self.number(start, end) };
+        self.lone.resize(self.sites.list.len(), StackId(0));
+        let guess = self.lone[site.0 as usize];
+        match self.list.stacks.get_mut(guess.index()) {
+            Some(stack) if stack.end == end && stack.sites(&self.list.frames) == [site] => {
+                stack.samples += 1;
+                self.list.frames.truncate(start);
+            }
+            _ => self.lone[site.0 as usize] = self.number(start, end),
+        }
+        self.lone[site.0 as usize]
     }
 
     /// For addresses that are no chain of calls, in the process or in the kernel.

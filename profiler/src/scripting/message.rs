@@ -1,15 +1,17 @@
 //! The messages for `python/driver.py`.
 
+use std::ops::Range;
+
 use hashbrown::HashMap;
 use serde_pickle::{HashableValue, SerOptions, Value as Py};
 
-use crate::analysis::{Hit, Selection, StackId, StackList};
-use crate::machine::{ImageKind, Mapping};
+use crate::analysis::{Hit, RawStack, Selection, StackId};
+use crate::machine::{ImageId, ImageKind};
 use crate::perfdata::record::{Origin, Record};
 use crate::perfdata::sample::{Branch, Sample};
 use crate::perfdata::sys::*;
 use crate::replay::{Item, Replay, Step};
-use crate::symbols::{Naming, SiteId};
+use crate::symbols::{FunctionId, Naming, SiteId};
 use crate::tracepoint::{Field, Format, Layout, Value, syscalls};
 use crate::view::sample_fields::{place_of, registers};
 
@@ -35,8 +37,10 @@ pub struct Messages<'a> {
     formats: Vec<Option<Format>>,
     known_comms: usize,
     /// The numbers of the frames that have been sent: by site, and its address.
-    frames: HashMap<(SiteId, u64), std::ops::Range<usize>>,
+    frames: HashMap<(SiteId, u64), Range<usize>>,
     frame_count: usize,
+    /// The numbers of the places that have been sent: by event, function and the bounds of its mapping.
+    places: HashMap<(usize, FunctionId, Option<Range<u64>>), usize>,
     has_ended: bool,
 }
 
@@ -44,14 +48,34 @@ pub struct Messages<'a> {
 struct Pending {
     hit: Hit,
     in_kernel: bool,
-    /// Its index among the message's distinct stacks.
+    /// The bounds of the mapping that it fell in.
+    mapping: Option<Range<u64>>,
+    /// Its number among the message's distinct stacks, from one. Zero for an event without stacks.
     chain: usize,
     extra: Vec<(&'static str, Py)>,
     branches: Option<(StackId, Vec<Branch>)>,
 }
 
-/// A distinct stack: its addresses, and the mapping of the first.
-type Chain = (StackId, Vec<u64>, Option<Mapping>);
+/// A message's distinct stacks, with their addresses. The same code has others in another process.
+#[derive(Default)]
+struct Chains {
+    list: Vec<(StackId, Vec<u64>)>,
+    by_stack: HashMap<StackId, Vec<usize>>,
+}
+
+impl Chains {
+    fn number(&mut self, stack: StackId, raw: &RawStack) -> usize {
+        let (addresses, same) =
+            (|| raw.kernel.iter().chain(&raw.user), self.by_stack.entry(stack).or_default());
+        let known =
+            same.iter().rev().take(8).copied().find(|&chain| self.list[chain - 1].1.iter().eq(addresses()));
+        known.unwrap_or_else(|| {
+            self.list.push((stack, addresses().copied().collect()));
+            same.push(self.list.len());
+            self.list.len()
+        })
+    }
+}
 
 fn number(number: impl Into<u64>) -> Py {
     let number = number.into();
@@ -89,6 +113,7 @@ impl<'a> Messages<'a> {
             known_comms: 0,
             frames: HashMap::new(),
             frame_count: 0,
+            places: HashMap::new(),
             has_ended: false,
         }
     }
@@ -115,11 +140,9 @@ impl<'a> Messages<'a> {
                     Py::List(names.collect()),
                 ])
             };
-            let has_stacks = event.attr.samples(PERF_SAMPLE_CALLCHAIN);
             Py::Tuple(vec![
                 text(&event.name),
                 Py::Bytes(bytemuck::bytes_of(&event.attr).to_vec()),
-                Py::Bool(has_stacks),
                 format.as_ref().map_or(Py::None, named),
             ])
         });
@@ -137,39 +160,32 @@ impl<'a> Messages<'a> {
     /// `None` after the last.
     pub fn next(&mut self, replay: &mut Replay) -> Option<Vec<u8>> {
         (!self.has_ended).then_some(())?;
-        let (mut all, mut chains, mut known) =
-            (Vec::new(), Vec::<Chain>::new(), HashMap::<StackId, Vec<usize>>::new());
+        let (mut all, mut chains) = (Vec::new(), Chains::default());
         let (list, has_more) =
             replay.stretch(RECORDS_A_MESSAGE, |mut step| match (step.item.take(), step.record) {
                 (Some(Item::Sample(hit)), Record::Sample(sample)) => {
-                    let addresses = || step.addresses.kernel.iter().chain(&step.addresses.user);
-                    // The same code has other addresses in another process.
-                    let same = known.entry(hit.stack).or_default();
-                    let chain = same
-                        .iter()
-                        .rev()
-                        .take(8)
-                        .copied()
-                        .find(|&chain| chains[chain].1.iter().eq(addresses()))
-                        .unwrap_or_else(|| {
-                            let space = if sample.in_kernel {
-                                Some(&step.machine.kernel)
-                            } else {
-                                step.machine.space(hit.origin.pid)
-                            };
-                            chains.push((
-                                hit.stack,
-                                addresses().copied().collect(),
-                                space.and_then(|space| space.find(hit.ip)).copied(),
-                            ));
-                            same.push(chains.len() - 1);
-                            chains.len() - 1
-                        });
+                    let has_stacks =
+                        step.metadata.events[hit.origin.event].attr.samples(PERF_SAMPLE_CALLCHAIN);
+                    let chain = if has_stacks { chains.number(hit.stack, step.addresses) } else { 0 };
+                    let space = if sample.in_kernel {
+                        Some(&step.machine.kernel)
+                    } else {
+                        step.machine.space(hit.origin.pid)
+                    };
+                    let mapping =
+                        space.and_then(|space| space.find(hit.ip)).map(|mapping| mapping.start..mapping.end);
                     let (extra, branches) = (
                         self.extra(&step, sample),
                         step.branch_sites().map(|sites| (sites, sample.branch_list().collect())),
                     );
-                    all.push(Ok(Pending { hit, in_kernel: sample.in_kernel, chain, extra, branches }));
+                    all.push(Ok(Pending {
+                        hit,
+                        in_kernel: sample.in_kernel,
+                        mapping,
+                        chain,
+                        extra,
+                        branches,
+                    }));
                 }
                 (_, &Record::Switch { is_out, is_preempted, other }) => {
                     let Origin { time, cpu, pid, tid, .. } = step.origin;
@@ -188,9 +204,10 @@ impl<'a> Messages<'a> {
             });
         self.has_ended = !has_more;
 
-        let mut frames = Vec::new();
-        let chains: Vec<_> =
-            chains.iter().map(|chain| self.chain(chain, &list, replay, &mut frames)).collect();
+        let (mut frames, mut places) = (Vec::new(), Vec::new());
+        let chains: Vec<_> = (chains.list.iter())
+            .map(|(stack, addresses)| self.chain(list.get(*stack), addresses, replay, &mut frames))
+            .collect();
         let comms: Vec<_> = replay.machine.comm_names().skip(self.known_comms).map(text).collect();
         self.known_comms += comms.len();
         let (mut rows, mut extras) = (Vec::<u64>::new(), Vec::new());
@@ -199,8 +216,9 @@ impl<'a> Messages<'a> {
                 match pending {
                     Ok(pending) if !replay.is_selected(self.selection, &pending.hit, &list) => continue,
                     Ok(Pending {
-                        hit: Hit { origin, comm, ip, period, .. },
+                        hit: Hit { origin, comm, ip, period, stack, .. },
                         in_kernel,
+                        mapping,
                         chain,
                         mut extra,
                         branches,
@@ -208,9 +226,13 @@ impl<'a> Messages<'a> {
                         extra.extend(branches.into_iter().flat_map(|(sites, branches)| {
                             describe_branches(list.get(sites), &branches, replay)
                         }));
+                        let (place, offset) =
+                            self.place(origin.event, list.get(stack)[0], mapping, replay, &mut places);
                         let row = [
                             origin.event as u64,
                             comm.0.into(),
+                            place as u64,
+                            offset,
                             chain as u64,
                             origin.pid.into(),
                             origin.tid.into(),
@@ -222,13 +244,14 @@ impl<'a> Messages<'a> {
                         ];
                         (row, (!extra.is_empty()).then(|| dictionary(extra)))
                     }
-                    Err(switch) => ([u64::MAX; 10], Some(Py::Tuple(switch))),
+                    Err(switch) => ([u64::MAX; 12], Some(Py::Tuple(switch))),
                 };
             extras.extend(extra);
             rows.extend(row.into_iter().chain([extras.len() as u64]));
         }
         Some(pickled(vec![
             Py::List(comms),
+            Py::List(places),
             Py::List(frames),
             Py::List(chains),
             Py::Bytes(bytemuck::cast_slice(&rows).to_vec()),
@@ -287,16 +310,41 @@ impl<'a> Messages<'a> {
         extra
     }
 
-    /// What a sample's dictionary says of its own address, and the numbers of its stack's frames.
+    /// The number of what samples in one function have in common, and the offset in that function.
+    fn place(
+        &mut self,
+        event: usize,
+        site: SiteId,
+        mapping: Option<Range<u64>>,
+        replay: &Replay,
+        new_places: &mut Vec<Py>,
+    ) -> (usize, u64) {
+        let (names, next) = (&replay.symbolizer.names, self.places.len());
+        let id = names.outer_frame(site).function;
+        let function = names.function(id);
+        let place = *self.places.entry((event, id, mapping.clone())).or_insert_with(|| {
+            new_places.push(Py::Tuple(vec![
+                index(event),
+                if matches!(function.naming, Naming::Address(_)) { Py::None } else { text(&function.name) },
+                describe_file(function.image, replay),
+                mapping
+                    .map_or(Py::None, |mapping| Py::Tuple(vec![number(mapping.start), number(mapping.end)])),
+            ]));
+            next
+        });
+        (place, replay.stacks.sites()[site.0 as usize].offset.saturating_sub(function.start))
+    }
+
+    /// The numbers of a stack's frames.
     fn chain(
         &mut self,
-        (stack, addresses, mapping): &Chain,
-        list: &StackList,
+        sites: &[SiteId],
+        addresses: &[u64],
         replay: &Replay,
         new_frames: &mut Vec<Py>,
     ) -> Py {
         let mut numbers = Vec::<u32>::new();
-        for (&site, &address) in list.get(*stack).iter().zip(addresses) {
+        for (&site, &address) in sites.iter().zip(addresses) {
             let frames = self.frames.entry((site, address)).or_insert_with(|| {
                 let (first, frames) = (self.frame_count, replay.symbolizer.names.frames(site));
                 new_frames
@@ -306,10 +354,7 @@ impl<'a> Messages<'a> {
             });
             numbers.extend(frames.clone().map(|number| number as u32));
         }
-        let leaf = self.frames[&(list.get(*stack)[0], addresses[0])].end - 1;
-        let bounds =
-            mapping.map_or(Py::None, |mapping| Py::Tuple(vec![number(mapping.start), number(mapping.end)]));
-        Py::Tuple(vec![index(leaf), bounds, Py::Bytes(bytemuck::cast_slice(&numbers).to_vec())])
+        Py::Bytes(bytemuck::cast_slice(&numbers).to_vec())
     }
 }
 
@@ -329,8 +374,11 @@ fn describe_frame(site: SiteId, level: usize, address: u64, replay: &Replay) -> 
             number(place.offset.saturating_sub(holder.start)),
         ]),
     };
-    let file = place
-        .image
+    Py::Tuple(vec![number(address), symbol, describe_file(place.image, replay)])
+}
+
+fn describe_file(image: Option<ImageId>, replay: &Replay) -> Py {
+    image
         .map(|image| &replay.machine.images[image])
         .filter(|image| image.kind != ImageKind::KernelGenerated)
         .map_or(Py::None, |image| {
@@ -338,8 +386,7 @@ fn describe_frame(site: SiteId, level: usize, address: u64, replay: &Replay) -> 
                 text(&image.name),
                 text(&replay.machine.images.build_id(image).map(|id| id.to_string()).unwrap_or_default()),
             ])
-        });
-    Py::Tuple(vec![number(address), symbol, file])
+        })
 }
 
 fn describe_branches(sites: &[SiteId], branches: &[Branch], replay: &Replay) -> [(&'static str, Py); 2] {

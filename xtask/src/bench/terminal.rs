@@ -131,7 +131,7 @@ fn browser(bench: &Bench) -> Result<()> {
     let ours = tours[1].0;
     let (perfs, shown) = open(PERF, ours.mul_f64(CAP))?;
     let note = if shown.is_some() { "" } else { " (perf was stopped)" };
-    let what = format!("The browser's first screen, on {:.0},000 samples{note}", samples / 1e3);
+    let what = format!("The browser's first screen, on {:.1} million samples{note}", samples / 1e6);
     print_row(&what, "ms", [perfs, ours].map(|time| Some(time.as_secs_f64() * 1e3)), Goal::Ratio(10.0));
 
     let median_of_key = |key: usize| {

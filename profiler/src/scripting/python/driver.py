@@ -1,8 +1,9 @@
 """Runs a script that was written for perf: driver.py SCRIPT [ARGUMENTS].
 
 Standard input has pickled tuples, each after its length. The first has the source of the modules that
-scripts import, the events, and the names of system calls. Each of the others has the threads' names and the
-frames that are new, its distinct stacks, a row of numbers for each record, and what only some rows have.
+scripts import, the events, and the names of system calls. Each of the others has the threads' names, the
+sampled functions and the frames that are new, its distinct stacks, a row of numbers for each record, and what
+only some rows have.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     Dictionary = dict[str, Any]
     Handler = Callable[[Dictionary, Any], object]
 
-ROW = struct.Struct("=11Q")
+ROW = struct.Struct("=13Q")
 SWITCH = 2**64 - 1
 VARIADIC = 4
 SAMPLE = {
@@ -88,51 +89,50 @@ def handler_of(script: Dictionary, tracepoint: Any) -> Handler | None:
     return call
 
 
-def frame_of(address: int, symbol: Any, file: Any) -> tuple[Dictionary, Dictionary]:
-    """As a call chain has it, and what it adds to a sample that falls there."""
+def frame_of(address: int, symbol: Any, file: Any) -> Dictionary:
     frame: Dictionary = {"ip": address}
-    own: Dictionary = {}
     if symbol:
-        own["symbol"], start, end, own["symoff"] = symbol
-        frame.update(sym={"start": start, "end": end, "binding": None, "name": symbol[0]}, sym_off=symbol[3])
+        name, start, end, offset = symbol
+        frame.update(sym={"start": start, "end": end, "binding": None, "name": name}, sym_off=offset)
     if file:
-        own["dso"], own["dso_bid"] = file
         frame["dso"] = file[0]
-    return frame, own
+    return frame
+
+
+def model_of(start: Dictionary, symbol: str | None, file: Any, bounds: Any) -> Dictionary:
+    """What the samples in one function have in common."""
+    model = start.copy()
+    if symbol is not None:
+        model["symbol"], model["symoff"] = symbol, 0
+    if file:
+        model["dso"], model["dso_bid"] = file
+    if bounds:
+        model["dso_map_start"], model["dso_map_end"] = bounds
+    return model
 
 
 def play(script: Dictionary, events: Any, stream: Iterator[Any]) -> None:
     process, switched = script.get("process_event"), script.get("context_switch")
     handlers = [handler_of(script, tracepoint) for *_, tracepoint in events]
     is_plain = [process and not tracepoint for *_, tracepoint in events]
-    rest = {"raw_buf": b"", "brstack": [], "brstacksym": [], "iregs": "", "uregs": ""}
+    rest: Dictionary = {"callchain": None, "raw_buf": b"", "brstack": [], "brstacksym": [], "iregs": "", "uregs": ""}
     starts = [{"ev_name": name, "attr": attr, "sample": None, "comm": "", **rest} for name, attr, *_ in events]
     comms: list[str] = []
     frames: list[Dictionary] = []
-    leaves: list[Dictionary] = []
-    for new_comms, new_frames, chains, rows, extras in stream:
+    models: list[Dictionary] = []
+    for new_comms, new_places, new_frames, chains, rows, extras in stream:
         comms += new_comms
-        for frame, own in (frame_of(*parts) for parts in new_frames):
-            frames.append(frame)
-            leaves.append(own)
-        # By event and stack: a dictionary to copy, and the stack's frames.
-        known: list[list[Any]] = [[None] * len(chains) for _ in events]
+        models += [model_of(starts[event], *parts) for event, *parts in new_places]
+        frames += [frame_of(*parts) for parts in new_frames]
+        stacks = [[], *(list(map(frames.__getitem__, memoryview(numbers).cast("I"))) for numbers in chains)]
         used = 0
-        for event, comm, chain, pid, tid, cpu, ip, time, period, mode, extra in ROW.iter_unpack(rows):
+        for event, comm, place, offset, chain, pid, tid, cpu, ip, time, period, mode, extra in ROW.iter_unpack(rows):
             if event == SWITCH:
                 used = extra
                 if switched:
                     switched(*extras[extra - 1])
                 continue
-            model = known[event][chain]
-            if model is None:
-                leaf, bounds, numbers = chains[chain]
-                start = {**starts[event], **leaves[leaf], "callchain": None}
-                if bounds:
-                    start["dso_map_start"], start["dso_map_end"] = bounds
-                stack = list(map(frames.__getitem__, memoryview(numbers).cast("I"))) if events[event][2] else []
-                model = known[event][chain] = start, stack
-            sample, inner = model[0].copy(), SAMPLE.copy()
+            sample, inner = models[place].copy(), SAMPLE.copy()
             inner["pid"] = pid
             inner["tid"] = tid
             inner["cpu"] = cpu
@@ -142,7 +142,9 @@ def play(script: Dictionary, events: Any, stream: Iterator[Any]) -> None:
             inner["cpumode"] = mode
             sample["sample"] = inner
             sample["comm"] = comms[comm]
-            sample["callchain"] = model[1].copy()
+            sample["callchain"] = stacks[chain].copy()
+            if "symoff" in sample:
+                sample["symoff"] = offset
             fields = None
             if extra != used:
                 used, more = extra, extras[extra - 1]
