@@ -108,7 +108,8 @@ fn other_kinds_of_recordings_read_as_in_perf() {
 fn copies_of_stacks_are_unwound_and_can_be_dropped() {
     needs!("sampling", "gcc", "perf");
     let sandbox = Sandbox::with_chain();
-    sandbox.ok(&format!("SECRET=on-the-stack {PERF_RECORD} --call-graph dwarf ./chain 400 5"));
+    // A random gap of up to 8 KiB lies between the frames and the environment, and the copy must span it.
+    sandbox.ok(&format!("{PERF_RECORD} --call-graph dwarf,16384 env -i SECRET=on-the-stack ./chain 400 5"));
     let expected =
         "at least 100 samples have the stack: count spin heavy|light work descend{5} main ... _start";
     sandbox.samples("").expect(expected);
