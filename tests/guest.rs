@@ -259,3 +259,12 @@ fn events_of_the_whole_machine_are_counted_and_traced() {
         "{calls:?}"
     );
 }
+
+#[test]
+#[ignore = "for a guest"]
+fn python_has_its_frames() {
+    let sandbox = guest();
+    sandbox.ok("cp $PROGRAMS/app.py . && prof record -F 200 -- /usr/bin/python3 app.py split 2");
+    let expected = format!("at least 20 samples have the stack: ... {}", crate::python::CHAIN);
+    sandbox.samples("--no-inline").expect(&expected);
+}

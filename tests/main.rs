@@ -19,6 +19,7 @@ mod page;
 mod perf_files;
 mod probe_values;
 mod probes;
+mod python;
 mod record;
 mod scripts;
 mod stat;

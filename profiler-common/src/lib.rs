@@ -6,6 +6,7 @@
 
 pub mod fetch;
 pub mod maps;
+pub mod python;
 pub mod ring;
 pub mod rule;
 pub mod step;

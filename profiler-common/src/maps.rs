@@ -101,6 +101,9 @@ pub const CHUNK_WORDS: u32 = CHUNK_LINES as u32 * 16;
 /// The tables of clang, the largest usual program, take 12 of them.
 pub const MAX_CHUNKS: usize = 128;
 
+/// How many keys of Python code the kernel remembers having described.
+pub const SEEN_CODE_SLOTS: u32 = 1 << 15;
+
 /// As many as keep a [`Process`] within the 4 KiB that BPF's allocator hands out.
 pub const MAX_MAPPINGS: usize = 160;
 
@@ -113,6 +116,8 @@ pub struct Process {
     /// Keys the rule cache. It changes whenever an address comes to mean other code.
     pub salt: u64,
     pub count: u64,
+    /// Non-zero if a mapping is CPython's, which spares all other processes a look-up.
+    pub has_python: u64,
     /// In order of address.
     pub mappings: [Mapping; MAX_MAPPINGS],
 }

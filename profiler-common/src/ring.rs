@@ -18,6 +18,10 @@ pub mod kind {
     pub const ACQUIRE: u32 = 4;
     /// A [`super::Hit`], and the record that its site's instructions made.
     pub const HIT: u32 = 5;
+    /// A [`crate::python::Stack`].
+    pub const PYTHON_STACK: u32 = 6;
+    /// A [`crate::python::Code`].
+    pub const PYTHON_CODE: u32 = 7;
 }
 
 /// The values of [`Sample::event`] that are no perf event's number. A [`Detail`] comes before their frames.
@@ -29,7 +33,7 @@ pub mod event {
     pub const WAKE: u16 = FIRST + 2;
     /// It begins to wait for a kernel lock, [`super::Sample::period`] after the record's time.
     pub const CONTEND: u16 = FIRST + 3;
-    /// From user space: it was blocked before tracing began.
+    /// From user space: it was blocked before tracing began. The period is how often it has left a CPU.
     pub const ASLEEP: u16 = FIRST + 4;
     /// The stack of the [`super::Hit`] that follows. This one has no detail.
     pub const HIT: u16 = FIRST + 5;

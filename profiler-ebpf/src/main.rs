@@ -10,6 +10,7 @@ mod copy;
 mod fetch;
 mod hit;
 mod maps;
+mod python;
 mod record;
 mod sample;
 mod target;

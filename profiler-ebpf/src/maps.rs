@@ -6,7 +6,10 @@ use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use profiler_common::PAGE_SIZE;
 use profiler_common::fetch::{Instruction, Machine};
-use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CHUNKS, Process, Settings, TableLine};
+use profiler_common::maps::{
+    CHUNK_LINES, Counters, MAX_CHUNKS, Process, SEEN_CODE_SLOTS, Settings, TableLine,
+};
+use profiler_common::python::Interpreter;
 
 use crate::walk::Scratch;
 
@@ -47,6 +50,14 @@ pub static TABLES: ArrayOfMaps<Array<TableLine, CHUNK_LINES, MMAPABLE>, MAX_CHUN
 /// By pid, as the recorder sees it.
 #[btf_map]
 pub static PROCESSES: HashMap<u32, Process, 8192, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+/// By pid too. User space adds one as soon as it is mapped.
+#[btf_map]
+pub static PYTHONS: HashMap<u32, Interpreter, 8192, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+
+/// Each slot has the last key of Python code that fell on it.
+#[btf_map]
+pub static SEEN_CODE: Array<u64, { SEEN_CODE_SLOTS as usize }, MMAPABLE> = Array::new();
 
 /// A byte of flags for each thread id, as the recorder sees them.
 #[btf_map]

@@ -10,11 +10,11 @@ use profiler_common::MAX_KERNEL_FRAMES;
 use profiler_common::ring::{Head, PT_REGS_WORDS, Sample, kind};
 use profiler_common::step::End;
 
-use crate::copy;
 use crate::maps::{COUNTERS, PROCESSES, RINGS, Ring, SCRATCH, setting};
 use crate::task::Task;
-use crate::verifier::opaque;
+use crate::verifier::{forget_memory, opaque};
 use crate::walk::{MAX_WORDS, Scratch};
+use crate::{copy, python};
 
 /// Each program has working memory of its own on each CPU. One program can interrupt another, but
 /// the kernel never runs the same one twice at once there.
@@ -120,7 +120,7 @@ impl Record {
     /// Says whether the stack had to be copied.
     #[inline(always)]
     pub fn add_user_stack(&mut self) -> bool {
-        let Self { scratch, ring, task } = self;
+        let Self { scratch, task, .. } = self;
         let registers = task.user_registers();
         let frame = match task.user_frame(registers) {
             Ok(frame) => frame,
@@ -131,9 +131,11 @@ impl Record {
         };
         scratch.sample.identity = task.identity();
         scratch.first_user_word = scratch.used;
+        scratch.may_run_python = 1;
         // SAFETY: user space only ever replaces whole values, which the walk notices.
         match unsafe { PROCESSES.get(scratch.sample.pid) } {
             Some(process) if process.identity == scratch.sample.identity => {
+                scratch.may_run_python = process.has_python;
                 scratch.walk(process, frame, registers)
             }
             _ => {
@@ -144,14 +146,25 @@ impl Record {
         // User space may know mappings and tables that are not here yet. It starts again from the top,
         // since a mapping that was just replaced may have led the walk astray.
         let end = scratch.sample.end;
-        if end != End::NoMapping as u8 && end != End::Unreadable as u8 {
-            return false;
+        if end == End::NoMapping as u8 || end == End::Unreadable as u8 {
+            self.copy_stack(registers, frame.sp);
         }
+        forget_memory();
+        let Self { scratch, ring, task } = self;
+        if scratch.may_run_python != 0 {
+            python::send_stack(scratch, ring, *task);
+        }
+        scratch.sample.head.kind == kind::COPIED
+    }
+
+    #[inline(always)]
+    fn copy_stack(&mut self, registers: *const u8, sp: u64) {
+        let Self { scratch, ring, task } = self;
         if !copy::has_room(ring) {
             scratch.sample.end = End::RingFull as u8;
-            return false;
+            return;
         }
-        copy::send_stack(ring, &scratch.sample.head, *task, frame.sp);
+        copy::send_stack(ring, &scratch.sample.head, *task, sp);
         let first = opaque(scratch.first_user_word) as usize % 256;
         let room = &mut scratch.words[first..][..PT_REGS_WORDS];
         // SAFETY: the helper fills no more than that room.
@@ -160,7 +173,7 @@ impl Record {
         };
         scratch.used = (first + PT_REGS_WORDS) as u64;
         scratch.sample.head.kind = kind::COPIED;
-        true
+        scratch.may_run_python = 1;
     }
 
     #[inline(always)]

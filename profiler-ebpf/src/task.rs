@@ -102,6 +102,13 @@ impl Task {
         if deep_enough && peek::<u64>(upid + UPID_NAMESPACE) == namespace { peek(upid) } else { 0 }
     }
 
+    /// Its id as it sees it, in its own namespace.
+    #[inline(always)]
+    pub fn own_tid(self) -> u32 {
+        let pid: *const u8 = field(self.0, setting!(offsets.task_thread_pid));
+        peek(upid(pid_struct(self.0 as u64), field::<u32>(pid, setting!(offsets.pid_level)).into()))
+    }
+
     /// That of the current task.
     #[inline(always)]
     pub fn cgroup_id() -> u64 {

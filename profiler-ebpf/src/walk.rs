@@ -12,6 +12,7 @@ use profiler_common::table::{Words, find_rule};
 use profiler_common::{MAX_KERNEL_FRAMES, MAX_USER_FRAMES, PAGE_SIZE};
 
 use crate::maps::TABLES;
+use crate::python::PythonScratch;
 use crate::task::peek;
 use crate::verifier::{Flow, forget_memory, opaque, repeat};
 
@@ -33,13 +34,17 @@ pub struct Scratch {
     pub used: u64,
     limit: u64,
     pub first_user_word: u64,
+    pub may_run_python: u64,
     frame: Frame,
     registers: u64,
     /// The record under construction: this and `words`.
     pub sample: Sample,
     pub words: [u64; MAX_WORDS + RUN as usize],
+    /// The low half of that of each frame in `words`.
+    pub stack_pointers: [u32; MAX_WORDS + RUN as usize],
     window: Window,
     cache: [CacheSet; 1 << SET_BITS],
+    pub python: PythonScratch,
 }
 
 /// The newest entry comes first.
@@ -140,8 +145,10 @@ impl Scratch {
 
     #[inline(always)]
     pub fn push(&mut self, word: u64) {
-        if let Some(place) = self.words.get_mut(opaque(self.used) as usize) {
+        let used = opaque(self.used) as usize;
+        if let Some(place) = self.words.get_mut(used) {
             *place = word;
+            self.stack_pointers[used] = self.frame.sp as u32;
             self.used += 1;
         }
     }
@@ -207,6 +214,7 @@ impl Scratch {
             let top = self.window.top(cfa).filter(|_| rule.is_plain());
             let Some(caller) = top.and_then(|top| frame.plain_caller(rule, cfa, top)) else { break };
             self.words[(used + steps) as usize] = frame.pc;
+            self.stack_pointers[(used + steps) as usize] = frame.sp as u32;
             frame = caller;
             steps += 1;
         }

@@ -18,6 +18,7 @@ mod perfdata;
 mod private_cache;
 mod probe;
 mod progress;
+mod python;
 mod quality;
 mod record;
 mod replay;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Kernel};
-use crate::{dist, ebpf, npm, packages};
+use crate::{dist, ebpf, npm, packages, pythons};
 
 /// The compilers that build the tests' programs, and the tools that serve as oracles.
 const PACKAGES: &[&str] = &[
@@ -28,6 +28,7 @@ const PACKAGES: &[&str] = &[
     "mold",
     "musl-tools",
     "postgresql",
+    "procps",
     "python3",
     "systemtap-sdt-dev",
     "iputils-ping",
@@ -43,6 +44,10 @@ pub fn test(sh: &Shell) -> Result<()> {
     if let Err(error) = packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)) {
         ensure!(!is_ci(), error);
         eprintln!("{error:#}\nThe tests that need them will be skipped.");
+    }
+    match pythons::install(sh) {
+        Ok(folder) => sh.set_var("PYTHONS", folder),
+        Err(error) => ensure!(!is_ci(), error),
     }
     // The tests run the file that users get.
     let prof = dist::build(sh)?;

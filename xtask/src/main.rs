@@ -7,6 +7,7 @@ mod ebpf;
 mod guest;
 mod npm;
 mod packages;
+mod pythons;
 
 use std::path::{Path, PathBuf};
 

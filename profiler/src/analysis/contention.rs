@@ -145,6 +145,17 @@ impl Callers<'_> {
                 || locks::known(&function.name, function.in_kernel)
                     .is_some_and(|known| known.value != "inlined" || function.naming == Naming::Inlined)
         };
+        // Python takes its locks, and all that it calls takes the GIL, deep inside the interpreter.
+        let is_python = |(_, frame): &(SiteId, Frame)| self.machine.images.is_python(function(frame).image);
+        let is_interpreter = |(_, frame): &(SiteId, Frame)| {
+            let file = function(frame).image.map_or("", |image| self.machine.images[image].short_name());
+            is_locking(frame) || file.trim_start_matches("lib").starts_with("python")
+        };
+        if let Some(first) = frames.iter().position(is_python)
+            && (lock.kind == locks::GIL || frames[..first].iter().all(is_interpreter))
+        {
+            return frames.split_off(first);
+        }
         // A lock that goes by a function ends there, however much lies inside it.
         let mut first = frames
             .iter()

@@ -139,7 +139,8 @@ impl Stacks {
         }
         if let Some((&leaf, callers)) = raw.user.split_first() {
             let space = machine.space(origin.pid);
-            let find = |address| space?.find(address).copied();
+            let find =
+                |address| machine.images.python.mapping(address).or_else(|| space?.find(address).copied());
             let recent = &mut self.recent[origin.tid as usize % RECENT_THREADS];
             let context = (space.map_or(0, |space| space.version), raw.user_frames_return);
             let shared =

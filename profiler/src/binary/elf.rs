@@ -155,14 +155,18 @@ impl Elf {
         Some(offset(addresses.start)..offset(addresses.end))
     }
 
-    /// The ELF address of data that lies `distance` after the start of a mapping of these offsets of code.
-    pub fn data_address(&self, mapped: Range<u64>, distance: u64) -> Option<u64> {
+    /// The ELF address at the start of a mapping of these offsets of code.
+    pub fn address_of_mapping(&self, mapped: Range<u64>) -> Option<u64> {
         let code = self
             .code
             .iter()
             .find(|segment| segment.offset < mapped.end && mapped.start < segment.offset + segment.size)?;
-        let address =
-            code.address.wrapping_add(mapped.start).wrapping_sub(code.offset).wrapping_add(distance);
+        Some(code.address.wrapping_add(mapped.start).wrapping_sub(code.offset))
+    }
+
+    /// The ELF address of data that lies `distance` after that.
+    pub fn data_address(&self, mapped: Range<u64>, distance: u64) -> Option<u64> {
+        let address = self.address_of_mapping(mapped)?.wrapping_add(distance);
         self.object()?
             .segments()
             .any(|segment| address.wrapping_sub(segment.address()) < segment.size())

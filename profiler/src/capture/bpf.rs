@@ -17,7 +17,7 @@ use super::tables::KernelTables;
 use super::target::Target;
 use super::threads::Threads;
 use super::tracing::{Tracer, Tracing};
-use super::{btf, kernel, maps};
+use super::{KernelPythons, btf, kernel, maps};
 
 static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
 
@@ -132,6 +132,8 @@ impl Sampler {
                 .map(|()| tracer)
         })?;
 
+        let pythons = take_map(&mut object, "PYTHONS")?.try_into()?;
+        tables.pythons = Some(KernelPythons::new(pythons, &take_data(&mut object, "SEEN_CODE")?)?);
         let rings = rings
             .into_iter()
             .map(|(cpu, ring)| Ok(CpuRing { cpu, ring: Map::RingBuf(ring).try_into()?, reported_lost: 0 }));

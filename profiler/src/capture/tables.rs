@@ -6,7 +6,7 @@ use bytemuck::Zeroable;
 use memmap2::MmapRaw;
 use profiler_common::maps::{CHUNK_WORDS, MAX_CHUNKS, MAX_MAPPINGS, Mapping, Process};
 
-use super::maps;
+use super::{KernelPythons, maps};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -22,13 +22,14 @@ pub struct KernelTables {
     chunks: Vec<MmapRaw>,
     used_words: usize,
     processes: HashMap<MapData, u32, ProcessValue>,
+    pub pythons: Option<KernelPythons>,
 }
 
 impl KernelTables {
     pub const CAPACITY_IN_WORDS: usize = MAX_CHUNKS * WORDS_A_CHUNK;
 
     pub(super) fn new(chunk_slots: MapData, processes: HashMap<MapData, u32, ProcessValue>) -> Self {
-        Self { chunk_slots, chunks: Vec::new(), used_words: 0, processes }
+        Self { chunk_slots, chunks: Vec::new(), used_words: 0, processes, pythons: None }
     }
 
     pub(super) fn grow_to(&mut self, chunks: usize) -> Result<()> {
@@ -80,11 +81,19 @@ impl KernelTables {
 
     /// `mappings` are in order, and at most [`MAX_MAPPINGS`]. If the map is full, the process's
     /// stacks go on being unwound in user space.
-    pub fn set_process(&mut self, pid: u32, identity: u64, salt: u64, mappings: &[Mapping]) {
+    pub fn set_process(
+        &mut self,
+        pid: u32,
+        identity: u64,
+        salt: u64,
+        mappings: &[Mapping],
+        has_python: bool,
+    ) {
         let mut process = Process {
             identity,
             salt,
             count: mappings.len() as u64,
+            has_python: has_python.into(),
             mappings: [Mapping::zeroed(); MAX_MAPPINGS],
         };
         process.mappings[..mappings.len()].copy_from_slice(mappings);

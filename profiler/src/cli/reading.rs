@@ -59,6 +59,9 @@ pub struct Reading {
     /// Leave out inlined functions, and so spare reading the DWARF
     #[arg(long)]
     no_inline: bool,
+    /// Show the frames of Python's evaluator, as perf does, instead of the functions that it runs
+    #[arg(long)]
+    no_python: bool,
     /// Read the file whoever owns it, as prof always does
     #[arg(short, long)]
     pub force: bool,
@@ -200,7 +203,7 @@ impl Reading {
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
                 .with_debuginfod(),
             kernel_files: KernelFiles::open(self.vmlinux, self.kallsyms)?,
-            detail: Detail { mangled: self.no_demangle, ..detail },
+            detail: Detail { mangled: self.no_demangle, native: self.no_python, ..detail },
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
         let (input, status) = if records {

@@ -8,6 +8,8 @@ use profiler_common::ring::contention::{MUTEX, PERCPU, READ, RT, SPIN, WRITE};
 /// The events of a lock recording. Both weigh a stack by time spent waiting.
 pub const WAIT_EVENT: &str = "lock-wait";
 pub const HOLD_EVENT: &str = "lock-hold";
+/// The type of CPython's global lock.
+pub const GIL: &str = "gil";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -90,7 +92,7 @@ const KERNEL_TYPES: [(u32, &str); 13] = [
 pub fn types() -> BTreeSet<&'static str> {
     let kernel = KERNEL_TYPES.iter().flat_map(|&(_, name)| [name, name.split(':').next().unwrap_or(name)]);
     let known = KNOWN.iter().filter(|known| known.role != Role::Inside).map(|known| known.value);
-    kernel.chain(known).chain(["futex", "pi-mutex", "flock", "fcntl", "function", "unknown"]).collect()
+    kernel.chain(known).chain(["futex", "pi-mutex", "flock", "fcntl", "function", GIL, "unknown"]).collect()
 }
 
 /// perf's name for a kind of kernel lock, by the flags of `lock:contention_begin`.

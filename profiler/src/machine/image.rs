@@ -7,6 +7,7 @@ use std::path::Path;
 use hashbrown::HashMap;
 
 use super::Mapping;
+use super::python::PythonFunctions;
 use crate::perfdata::record::{BuildId, BuildIdEntry, FileId, KERNEL_PID, Mmap};
 use crate::text::{base_name, printable};
 
@@ -36,6 +37,8 @@ pub enum ImageKind {
     },
     /// One function, such as a BPF program. The image's path is its name.
     KernelGenerated,
+    /// A source file.
+    Python,
 }
 
 #[derive(Clone, Debug)]
@@ -83,6 +86,7 @@ pub struct Images {
     /// The number tells apart images with the same path and file: by pid, or by address.
     ids: HashMap<(Box<[u8]>, FileId, u64), ImageId>,
     build_ids: HashMap<Box<[u8]>, BuildId>,
+    pub python: PythonFunctions,
 }
 
 impl std::ops::Index<ImageId> for Images {
@@ -96,6 +100,10 @@ impl std::ops::Index<ImageId> for Images {
 impl Images {
     pub fn iter(&self) -> impl Iterator<Item = (ImageId, &Image)> {
         (0..).map(ImageId).zip(&self.list)
+    }
+
+    pub fn is_python(&self, image: Option<ImageId>) -> bool {
+        image.is_some_and(|image| self[image].kind == ImageKind::Python)
     }
 
     pub fn count(&self) -> usize {
@@ -138,7 +146,7 @@ impl Images {
                 }
                 (0, start)
             }
-            ImageKind::EntryTrampoline => (0, 0),
+            ImageKind::EntryTrampoline | ImageKind::Python => (0, 0),
             ImageKind::Module { .. } | ImageKind::KernelGenerated => (start, 0),
         };
         Mapping { start, end, file_offset, image: self.add(kind, mmap, instance) }
@@ -146,6 +154,11 @@ impl Images {
 
     pub(super) fn intern_generated_kernel_code(&mut self, name: &[u8], start: u64) -> ImageId {
         self.add(ImageKind::KernelGenerated, &Mmap::in_kernel(name, start, 0), start)
+    }
+
+    pub(super) fn add_python_function(&mut self, number: u32, file: &[u8], name: &[u8]) {
+        let image = self.add(ImageKind::Python, &Mmap { pid: 0, ..Mmap::in_kernel(file, 0, 0) }, u64::MAX);
+        self.python.add(number, image, name);
     }
 
     /// Older versions of perf recorded no mapping for the trampolines, whose addresses were fixed.

@@ -3,6 +3,7 @@
 //! Applying a stream's records in order of time keeps it current.
 
 mod image;
+mod python;
 mod space;
 
 use std::collections::VecDeque;
@@ -13,6 +14,7 @@ use indexmap::IndexSet;
 
 pub use self::image::{Image, ImageId, ImageKind, Images, KERNEL_NAME};
 pub use self::space::{AddressSpace, Mapping};
+use crate::perfdata::extension::Extension;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Record, Task};
 use crate::text::printable;
 
@@ -77,6 +79,9 @@ impl Machine {
                     let image = self.images.intern_generated_kernel_code(name, start);
                     self.kernel.insert(Mapping { start, end, file_offset: 0, image }, self.last_version);
                 }
+            }
+            Record::Extension(Extension::PythonFunction { number, file, name }) => {
+                self.images.add_python_function(number, file, name)
             }
             Record::BuildId(ref entry) => self.images.add_build_id(entry),
             _ => {}

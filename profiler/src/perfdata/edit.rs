@@ -47,7 +47,8 @@ pub fn write_unwound(bytes: &[u8], sample: &Sample, user: &[u64], end: End, out:
         match keeps_raw {
             true => out.extend_from_slice(parts.raw),
             false => {
-                put_raw(out, if sample.is_tracepoint { sample.raw } else { &[] }, sample.is_tracepoint, end)
+                let raw = if sample.is_tracepoint { sample.raw } else { &[] };
+                put_raw(out, raw, sample.python, sample.is_tracepoint, end)
             }
         }
         out.extend([parts.branches, parts.after].concat());

@@ -12,6 +12,7 @@ const LOST_SIDE_BAND: u16 = 2;
 const LOCK: u16 = 3;
 const CGROUP: u16 = 4;
 const FORMATS: u16 = 5;
+const PYTHON_FUNCTION: u16 = 6;
 
 /// Longer names are not embedded. With this limit, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 32 << 10;
@@ -75,6 +76,12 @@ pub enum Extension<'a> {
     },
     /// A piece of the section with the formats, for a file that never gets its sections.
     Formats(&'a [u8]),
+    /// What the Python frames with this number are in, from here on.
+    PythonFunction {
+        number: u32,
+        file: &'a [u8],
+        name: &'a [u8],
+    },
     /// From a later version of prof.
     Unknown,
 }
@@ -110,6 +117,11 @@ impl<'a> Extension<'a> {
             (VERSION, FORMATS) => {
                 Self::Formats(body.u64().and_then(|size| body.bytes(usize::try_from(size).ok()?))?)
             }
+            (VERSION, PYTHON_FUNCTION) => Self::PythonFunction {
+                number: body.u64()? as u32,
+                file: body.counted_string()?,
+                name: body.counted_string()?,
+            },
             _ => Self::Unknown,
         })
     }
@@ -144,6 +156,9 @@ impl<'a> Extension<'a> {
             }),
             Self::Formats(section) => section.chunks(FULL_RECORD_BYTES).for_each(|piece| {
                 put_extension(out, FORMATS, |out| _ = out.put(piece.len() as u64).put_padded_string(piece))
+            }),
+            Self::PythonFunction { number, file, name } => put_extension(out, PYTHON_FUNCTION, |out| {
+                _ = out.put(u64::from(*number)).put_counted_string(file).put_counted_string(name)
             }),
             Self::Unknown => {}
         }

@@ -10,6 +10,7 @@ pub mod header;
 pub mod memory;
 pub mod order;
 pub mod payload;
+pub mod python;
 pub mod reader;
 pub mod record;
 pub mod sample;

@@ -20,6 +20,8 @@ pub const STACK_FIELDS: u64 = PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_RAW;
 
 /// Starts the raw payload of our samples: a mark, and the payload's version.
 const PAYLOAD_TAG: [u8; 3] = *b"pf\x01";
+/// The same for a sample with Python frames: those, and then their number, end what it would otherwise hold.
+const PYTHON_TAG: [u8; 3] = *b"pf\x02";
 
 /// The `config1` of our tracepoints and probes. Their raw data is the event's own record, and the
 /// mark, version and end come last.
@@ -48,6 +50,8 @@ pub struct Sample<'a> {
     /// A tracepoint's fields or, in our own samples, what follows the end in their payload.
     pub raw: &'a [u8],
     pub is_tracepoint: bool,
+    /// Each a [`PythonFrame`](super::python::PythonFrame).
+    pub python: Words<'a>,
     /// Three words a branch: from, to and flags.
     pub branches: Words<'a>,
     pub user_registers: Option<UserRegisters<'a>>,
@@ -143,15 +147,20 @@ impl<'a> Sample<'a> {
             let size = body.u32()?;
             sample.raw = body.bytes(size as usize)?;
             sample.is_tracepoint = attr.kind == PERF_TYPE_TRACEPOINT;
-            let payload = match sample.raw {
-                _ if !sample.is_tracepoint => {
-                    sample.raw.strip_prefix(&PAYLOAD_TAG).and_then(<[u8]>::split_first)
+            let marked = match sample.raw {
+                raw if !sample.is_tracepoint => raw.split_first_chunk(),
+                raw if attr.config1 == TRACEPOINT_MARK => {
+                    raw.split_last_chunk().map(|(record, mark)| (mark, record))
                 }
-                [record @ .., _, _, _, end] if attr.config1 == TRACEPOINT_MARK => Some((end, record)),
                 _ => None,
             };
-            if let Some((&end, rest)) = payload {
+            if let Some((&[first, second, version, end], rest)) = marked
+                && let tag @ (PAYLOAD_TAG | PYTHON_TAG) = [first, second, version]
+            {
                 (sample.end, sample.raw) = (Some(End::from_number(end).unwrap_or(End::Unchecked)), rest);
+                if tag == PYTHON_TAG {
+                    (sample.raw, sample.python) = split_python(rest, body.swapped)?;
+                }
             }
         }
         sample.starts[3] = body.rest.len() as u16;
@@ -227,7 +236,7 @@ impl<'a> Sample<'a> {
                 out.put(chain.len() as u64).put_words(chain);
             }
             if self.is_tracepoint || self.chain.is_some() {
-                put_raw(out, self.raw, self.is_tracepoint, self.end.unwrap_or(End::Unchecked));
+                put_raw(out, self.raw, self.python, self.is_tracepoint, self.end.unwrap_or(End::Unchecked));
             }
         });
     }
@@ -278,15 +287,29 @@ impl<'a> Sample<'a> {
 
 /// Appends the raw data of one of our samples, with how its stack ended.
 #[inline]
-pub(super) fn put_raw(out: &mut Vec<u8>, raw: &[u8], is_tracepoint: bool, end: End) {
-    if is_tracepoint {
-        let padded = raw.len().next_multiple_of(8);
-        out.put(4 + padded as u32).extend_from_slice(raw);
-        out.resize(out.len() + padded - raw.len(), 0);
-        out.put(PAYLOAD_TAG).put(end as u8);
-    } else {
-        out.put(4 + raw.len() as u32).put(PAYLOAD_TAG).put(end as u8).extend_from_slice(raw);
+pub(super) fn put_raw(out: &mut Vec<u8>, raw: &[u8], python: Words, is_tracepoint: bool, end: End) {
+    let (tag, python_bytes) =
+        if python.len() == 0 { (PAYLOAD_TAG, 0) } else { (PYTHON_TAG, 8 * python.len() + 8) };
+    let padded = raw.len().next_multiple_of(8);
+    out.put((4 + padded + python_bytes) as u32);
+    if !is_tracepoint {
+        out.put(tag).put(end as u8);
     }
+    out.extend_from_slice(raw);
+    out.resize(out.len() + padded - raw.len(), 0);
+    if tag == PYTHON_TAG {
+        out.put_words(python).put(python.len() as u64);
+    }
+    if is_tracepoint {
+        out.put(tag).put(end as u8);
+    }
+}
+
+fn split_python(raw: &[u8], swapped: bool) -> Option<(&[u8], Words<'_>)> {
+    let (raw, count) = raw.split_last_chunk::<8>()?;
+    let count = Cursor::new(count, swapped).u64()?;
+    let (raw, frames) = raw.split_at(raw.len().checked_sub(usize::try_from(count).ok()?.checked_mul(8)?)?);
+    Some((raw, Cursor::new(frames, swapped).words(count)?))
 }
 
 /// A group has its times before its counters, and a single counter has them before its id.

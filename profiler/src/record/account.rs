@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use indicatif::DecimalBytes;
 
+use super::python::Lacks;
 use crate::quality::Quality;
 use crate::symbols::Unnamed;
 use crate::text::{count, share};
@@ -29,6 +30,7 @@ pub struct Account {
     /// Waits that were open when events were lost, and the time that they had taken by then.
     pub dropped_waits: u64,
     pub dropped_time: Duration,
+    pub python: Lacks,
 }
 
 impl Account {
@@ -103,7 +105,7 @@ impl Account {
                 )
             }),
         ];
-        unsampled.into_iter().chain(others.into_iter().flatten()).collect()
+        unsampled.into_iter().chain(others.into_iter().flatten()).chain(self.python.notes()).collect()
     }
 }
 

@@ -13,6 +13,7 @@ use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp};
 use crate::capture::kernel;
 use crate::machine::{Image, ImageId, Machine};
 use crate::perfdata::record::{FileId, Mmap};
+use crate::python::Build;
 use crate::symbols::{Functions, Variables};
 use crate::unwind::Table;
 
@@ -21,6 +22,7 @@ const ANCESTORS: usize = 4;
 
 pub struct MappedFile {
     pub elf: Elf,
+    pub python: Option<Build>,
     debug: OnceCell<Option<Elf>>,
     table: OnceCell<Option<Table>>,
     functions: OnceCell<Functions>,
@@ -30,6 +32,7 @@ pub struct MappedFile {
 impl MappedFile {
     fn new(elf: Elf) -> Rc<Self> {
         let file = Self {
+            python: Build::of(&elf),
             elf,
             debug: OnceCell::new(),
             table: OnceCell::new(),

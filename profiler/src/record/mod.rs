@@ -6,6 +6,7 @@ mod kernel_code;
 mod names;
 mod output;
 mod plan;
+mod python;
 mod recorder;
 mod stacks;
 mod stream;

@@ -29,6 +29,8 @@ pub struct NameCollector {
     /// The last user stack and the version of its space. Most of the next one is the same.
     last: (Vec<u64>, u64),
     images: BTreeMap<ImageId, Sampled>,
+    /// The numbers of those that have been written.
+    pub python_functions: HashSet<u32>,
 }
 
 impl NameCollector {

@@ -7,6 +7,7 @@ use profiler_common::step::End;
 
 use super::account::Account;
 use super::plan::Plan;
+use super::python::Pythons;
 use super::stacks::Unwinder;
 use super::stream::{Stack, Stream};
 use super::uploads::Uploads;
@@ -39,7 +40,7 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(plan: Plan, layout: Events, tables: Option<KernelTables>, writer: Writer) -> Self {
+    pub fn new(plan: Plan, layout: Events, mut tables: Option<KernelTables>, writer: Writer) -> Self {
         // A millisecond, for a clock that never fires.
         let period = plan
             .specs
@@ -51,7 +52,9 @@ impl Recorder {
             events: plan.events().into_iter().map(|event| event.name).collect(),
             ..Account::default()
         };
-        let stream = Stream::new(writer, tables.map(Uploads::new), account);
+        let pythons = Pythons::new(tables.as_mut().and_then(|tables| tables.pythons.take()));
+        let mut stream = Stream::new(writer, tables.map(Uploads::new), account);
+        stream.pythons = pythons;
         Self {
             waits: Waits::new(&plan),
             has_started: !plan.starts_on_exec,
@@ -124,6 +127,8 @@ impl Recorder {
         self.time = self.time.max(head.time);
         match (head.kind, &mut self.waits) {
             (kind::STACK_PAGE, _) => return self.unwinder.add_page(cpu, split(bytes).0),
+            (kind::PYTHON_CODE, _) => return self.stream.pythons.add_code(bytes),
+            (kind::PYTHON_STACK, _) => return self.stream.pythons.add_walk(split(bytes)),
             (kind::HIT, _) => return self.add_hit(cpu, bytes),
             (kind::RUN | kind::ACQUIRE, Some(waits)) => {
                 return waits.add_mark(&mut self.stream, &split(bytes).0);
@@ -201,7 +206,7 @@ impl Recorder {
     fn add_sample(&mut self, origin: &Origin, sample: Sample) {
         let spec = &self.plan.specs[origin.event];
         let has_stack = spec.call_graph != CallGraph::None;
-        let Stack { kernel, user, end } = &mut self.unwinder.stack;
+        let Stack { kernel, user, end, .. } = &mut self.unwinder.stack;
         if !has_stack || (sample.in_kernel && kernel.is_empty()) {
             if sample.in_kernel { &mut *kernel } else { &mut *user }.push(sample.ip);
         }

@@ -57,6 +57,10 @@ impl Unwinder {
                 End::from_number(record.end).unwrap_or(End::Unchecked),
             )
         };
+        if record.event == ring::event::ASLEEP {
+            stream.pythons.add_sleeper(origin, record.period);
+        }
+        stream.pythons.complete(origin, &mut self.stack, true, &mut stream.account.python);
     }
 
     pub fn take_perf_sample(
@@ -66,7 +70,7 @@ impl Unwinder {
         sample: &Sample,
         call_graph: CallGraph,
     ) {
-        let Stack { kernel, user, end } = &mut self.stack;
+        let Stack { kernel, user, end, .. } = &mut self.stack;
         user.clear();
         sample.split_chain(kernel, user);
         // The kernel's walk gives return addresses, and our files hold call sites.
@@ -93,6 +97,7 @@ impl Unwinder {
         if !sample.in_kernel && !stream.is_mapped(origin.pid, sample.ip) {
             stream.reread(origin);
         }
+        stream.pythons.complete(origin, &mut self.stack, false, &mut stream.account.python);
     }
 
     fn check_unwound(&mut self, stream: &mut Stream, pid: u32, salt: u64, mut end: End) -> End {
@@ -149,6 +154,10 @@ impl Unwinder {
             let table = stream.files.get(mapping.image).and_then(|file| file.table());
             rule_in(&stream.machine.images[mapping.image], table, mapping.offset_of(address))
         };
-        copy.unwind(&mut rule_at, &mut self.stack.user)
+        stream.pythons.stack_pointers.clear();
+        copy.walk(&mut rule_at, |address, sp| {
+            self.stack.user.push(address);
+            stream.pythons.stack_pointers.push(sp as u32);
+        })
     }
 }

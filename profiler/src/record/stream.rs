@@ -9,12 +9,14 @@ use super::account::Account;
 use super::files::Files;
 use super::kernel_code::KernelCode;
 use super::names::NameCollector;
+use super::python::Pythons;
 use super::uploads::Uploads;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::snapshot;
 use crate::machine::Machine;
 use crate::perfdata::cursor::Words;
 use crate::perfdata::features::Features;
+use crate::perfdata::python::PythonFrame;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record};
 use crate::perfdata::sample::{Sample, context};
 use crate::perfdata::writer::{self, Writer};
@@ -27,12 +29,22 @@ const PIECE_BYTES: usize = writer::CHUNK_BYTES - (10 << 10);
 pub struct Stack {
     pub kernel: Vec<u64>,
     pub user: Vec<u64>,
+    /// Those whose native frames have been cut off since do not count.
+    pub python: Vec<PythonFrame>,
     pub end: End,
 }
 
 impl Default for Stack {
     fn default() -> Self {
-        Self { kernel: Vec::new(), user: Vec::new(), end: End::NoUserStack }
+        Self { kernel: Vec::new(), user: Vec::new(), python: Vec::new(), end: End::NoUserStack }
+    }
+}
+
+impl Stack {
+    fn python_words(&self) -> Words<'_> {
+        let kept =
+            self.python.partition_point(|frame| !self.user.is_empty() && frame.depth() <= self.user.len());
+        Words::native(bytemuck::cast_slice(&self.python[..kept]))
     }
 }
 
@@ -41,6 +53,7 @@ pub struct Stream {
     pub files: Files,
     pub kernel: KernelCode,
     pub uploads: Option<Uploads>,
+    pub pythons: Pythons,
     pub account: Account,
     /// The account of what is in the file.
     written: Account,
@@ -62,6 +75,7 @@ impl Stream {
             files: Files::default(),
             kernel: KernelCode::default(),
             uploads,
+            pythons: Pythons::default(),
             written: account.clone(),
             account,
             names: NameCollector::default(),
@@ -84,11 +98,16 @@ impl Stream {
         self.account.quality.add_record(record);
         record.write(origin, &mut self.records);
         let has_exited = |pid| self.machine.process(pid).is_none_or(|process| process.has_exited());
-        match (record, &mut self.uploads) {
-            (Record::Comm { pid, exec: true, .. }, Some(uploads)) => uploads.forget(*pid),
-            (Record::Exit(task), Some(uploads)) if has_exited(task.pid) => uploads.forget(task.pid),
-            _ => {}
-        }
+        let gone = match *record {
+            Record::Comm { pid, exec: true, .. } => pid,
+            Record::Exit(task) if has_exited(task.pid) => task.pid,
+            Record::Fork { task, inherits: true } if task.pid != task.parent_pid && task.pid == task.tid => {
+                return self.pythons.forked(task.parent_pid, task.pid);
+            }
+            _ => return,
+        };
+        self.uploads.iter_mut().for_each(|uploads| uploads.forget(gone));
+        self.pythons.forget(gone);
     }
 
     fn add_mapping(&mut self, origin: &Origin, mut mmap: Mmap) {
@@ -100,6 +119,7 @@ impl Stream {
             return;
         };
         if let Some(file) = file {
+            self.pythons.mapped(mmap.pid, mapping, &file);
             self.files.assign(mapping.image, file);
         }
         if let Some(uploads) = &mut self.uploads {
@@ -131,6 +151,11 @@ impl Stream {
         if let Some(space) = self.machine.space(origin.pid) {
             self.names.add_user_stack(space, &stack.user);
         }
+        for function in stack.python.iter().map(|frame| frame.function()) {
+            if self.names.python_functions.insert(function) {
+                Record::Extension(self.pythons.describe(function)).write(origin, &mut self.records);
+            }
+        }
         let mut next = 0;
         while let Some(unmapped) = self.names.add(&self.machine.kernel, &stack.kernel[next..]) {
             next += unmapped;
@@ -157,7 +182,8 @@ impl Stream {
         }
         let (chain, end) =
             (stack.map(|_| Words::native(&self.chain)), stack.map_or(End::Unchecked, |stack| stack.end));
-        Record::Sample(Sample { chain, end: Some(end), ..sample }).write(origin, &mut self.records);
+        let python = stack.map(Stack::python_words).unwrap_or_default();
+        Record::Sample(Sample { chain, python, end: Some(end), ..sample }).write(origin, &mut self.records);
         self.account.quality.add_sample(end);
         let [_, last] = self.late.sample_times.get_or_insert([origin.time; 2]);
         *last = origin.time.max(*last);

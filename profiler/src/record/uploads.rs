@@ -97,7 +97,10 @@ impl Uploads {
         process.held.drain(..process.held.len().saturating_sub(MAX_MAPPINGS));
         let mut list: Vec<_> = process.held.iter().map(|&(_, converted)| converted).collect();
         list.sort_unstable_by_key(|mapping| mapping.start);
-        self.kernel.set_process(pid, identity, process.current.salt, &list);
+        let is_python =
+            |(held, _): &(Mapping, _)| files.get(held.image).is_some_and(|file| file.python.is_some());
+        let has_python = process.held.iter().any(is_python);
+        self.kernel.set_process(pid, identity, process.current.salt, &list, has_python);
     }
 
     /// Whether the kernel was told of another program with this pid.

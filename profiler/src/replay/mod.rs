@@ -22,6 +22,7 @@ use crate::binary::Locator;
 use crate::machine::{ImageId, Machine};
 use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
+use crate::perfdata::python::PythonFrame;
 use crate::perfdata::reader::{Batches, Metadata, Reader, Summary};
 use crate::perfdata::record::{BuildIdEntry, Origin, Record, kind};
 use crate::perfdata::sample::Sample;
@@ -278,6 +279,9 @@ impl Replay {
         // The sample's own address is the leaf, whatever the chain says.
         let own = if sample.in_kernel { &mut *kernel } else { &mut *user };
         own.splice(..own.len().min(1), [sample.ip]);
+        if sample.python.len() > 0 && !self.symbolizer.detail.native {
+            self.machine.images.python.splice(sample.python.iter().map(PythonFrame), user);
+        }
         kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
         user.truncate(self.max_frames - kernel.len());
         let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);

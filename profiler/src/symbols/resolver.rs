@@ -91,6 +91,9 @@ impl Resolver {
         if context.image.kind == ImageKind::KernelGenerated {
             return generated_frames(context, sites);
         }
+        if context.image.kind == ImageKind::Python {
+            return sites.map(|site| python_frame(context, site)).collect();
+        }
         let kallsyms = OnceCell::new();
         let in_kallsyms = |offset| in_kallsyms(context, &kallsyms, offset);
         let function = |offset| self.function(context, offset, in_kallsyms);
@@ -218,7 +221,10 @@ impl Resolver {
                 ImageKind::File | ImageKind::Vdso => {
                     (locator.runtime(image, images.build_id(image)).map_err(Unnamed::NoFile)?, None)
                 }
-                ImageKind::Anonymous | ImageKind::Special | ImageKind::KernelGenerated => {
+                ImageKind::Anonymous
+                | ImageKind::Special
+                | ImageKind::KernelGenerated
+                | ImageKind::Python => {
                     return Err(Unnamed::Generated);
                 }
                 _ => kernel
@@ -265,6 +271,12 @@ fn generated_frames<'a>(context: Context<'a>, sites: impl Iterator<Item = Site>)
         ..RawFrame::named((&*image.path).into(), 0)
     };
     lines.into_iter().map(frame).collect()
+}
+
+fn python_frame(context: Context, site: Site) -> RawFrame {
+    let (name, start, line) = context.images.python.at(site.offset);
+    let line = line.filter(|_| context.detail.lines).map(|line| ((&*context.image.path).into(), line));
+    RawFrame { line, ..RawFrame::named(name.into(), start) }
 }
 
 fn padded(symbol: &[u8]) -> Option<&[u8]> {

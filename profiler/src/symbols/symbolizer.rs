@@ -26,13 +26,15 @@ pub struct Detail {
     pub inlined: bool,
     pub lines: bool,
     pub mangled: bool,
+    /// The evaluator's frames instead of Python's.
+    pub native: bool,
 }
 
 pub struct Symbolizer {
     pub names: Names,
     pub kernel: Arc<RecordedKernel>,
     locator: Locator,
-    detail: Detail,
+    pub detail: Detail,
     embedded: HashMap<(Box<[u8]>, FileId), Embedded>,
     /// By image.
     resolvers: Vec<Resolver>,
@@ -72,6 +74,9 @@ impl Symbolizer {
     /// The machine code of a function, or why it cannot be had.
     pub fn code<'a>(&'a self, images: &'a Images, function: &Function) -> anyhow::Result<Code<'a>> {
         let id = match (function.naming, function.image) {
+            _ if images.is_python(function.image) => {
+                anyhow::bail!("it is Python, with no machine code: `prof report -s srcline` shows its lines")
+            }
             (Naming::Symbol | Naming::Bounds, Some(id)) => id,
             _ => anyhow::bail!(function.unnamed().map_or("it is inlined into others", Unnamed::advice)),
         };
@@ -144,7 +149,7 @@ impl Symbolizer {
                     format!("{}{}", images[image].short_name(), printable(&symbol)).into()
                 }
                 (Naming::Address(_), _) => format!("{:#018x}", function.start).into(),
-                _ if detail.mangled => printable(&symbol).into(),
+                _ if detail.mangled || images.is_python(function.image) => printable(&symbol).into(),
                 _ => demangle(&symbol),
             };
         });

@@ -55,12 +55,17 @@ impl<'a> StackCopy<'a> {
 
     /// Appends the frames, leaf first, and says how they ended.
     pub fn unwind(&self, rule_at: &mut impl FnMut(u64) -> Rule, frames: &mut Vec<u64>) -> End {
+        self.walk(rule_at, |address, _| frames.push(address))
+    }
+
+    /// The same, giving the address and the stack pointer of each frame.
+    pub fn walk(&self, rule_at: &mut impl FnMut(u64) -> Rule, mut take: impl FnMut(u64, u64)) -> End {
         let value = |number| self.register(number).unwrap_or(0);
         let mut frame =
             Frame::sampled(self.ip(), value(register::SP), value(register::FP), value(register::BX));
         for _ in 0..MAX_USER_FRAMES {
             let rule = rule_at(frame.pc);
-            frames.extend(frame.address(rule));
+            frame.address(rule).into_iter().for_each(|address| take(address, frame.sp));
             match frame.caller(rule, self) {
                 Ok(caller) => frame = caller,
                 Err(End::Unreadable) => return End::CopyEnded,

@@ -212,6 +212,9 @@ impl Script {
         let holder = names.function(outer.function);
         let alone = [Frame { line: names.frames(id)[0].line, ..outer }];
         let (out, fields) = (&mut texts.text, format.fields);
+        // A Python frame has a line, and no address.
+        let images = &replay.machine.images;
+        let python_line = images.is_python(site.image).then(|| images.python.at(site.offset).2);
         for frame in if format.has_stacks { names.frames(id) } else { &alone } {
             let function = names.function(frame.function);
             if format.has_stacks {
@@ -220,19 +223,22 @@ impl Script {
                     .filter(|image| image.in_kernel() && !matches!(image.kind, ImageKind::Kernel { .. }))
                     .map_or(0, |image| image.start);
                 out.push(b'\t');
-                put_hex(out, base.wrapping_add(site.offset));
+                put_hex(out, if python_line.is_some() { 0 } else { base.wrapping_add(site.offset) });
             }
             let is_known = !matches!(function.naming, Naming::Address(_));
             if fields.has(Field::Symbol) {
                 out.push(b' ');
                 out.extend_from_slice(if is_known { function.name.as_bytes() } else { b"[unknown]" });
-                if is_known && fields.has(Field::SymbolOffset) {
+                if is_known && python_line.is_none() && fields.has(Field::SymbolOffset) {
                     out.extend_from_slice(b"+0x");
                     put_hex_digits(out, site.offset.saturating_sub(holder.start), 0);
                 }
             }
             if fields.has(Field::File) && function.naming != Naming::Inlined {
-                out.extend([b" (", image.map_or("[unknown]", |image| &image.name).as_bytes(), b")"].concat());
+                let line = python_line.flatten().map(|line| format!(":{line}")).unwrap_or_default();
+                out.extend(
+                    [" (", image.map_or("[unknown]", |image| &image.name), &line, ")"].concat().bytes(),
+                );
             }
             if let Some(line) = frame.line.filter(|_| fields.has(Field::Line)) {
                 out.extend([b"\n  ", source_line(names, line, self.full_paths).as_bytes()].concat());

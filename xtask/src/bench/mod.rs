@@ -4,6 +4,7 @@ mod files;
 mod measure;
 mod pictures;
 mod probing;
+mod python;
 mod reading;
 mod recording;
 mod terminal;
@@ -28,6 +29,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("compilers", recording::compilers),
     ("short", recording::short_programs),
     ("start", recording::start_to_end),
+    ("python", python::cost_of_a_sample),
     ("tracing", tracing::slowdown),
     ("probes", probing::cost_of_a_hit),
     ("pictures", pictures::pictures),

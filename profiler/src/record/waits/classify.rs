@@ -34,6 +34,7 @@ pub enum Place<'a> {
         inode: Option<(u64, u64)>,
     },
     Function(&'a str),
+    Gil,
 }
 
 pub struct Class<'a> {
@@ -71,8 +72,27 @@ pub(super) fn functions<'a>(stream: &Stream, actor: &'a Actor, options: &LockTra
                 found.is_rust_writer = name.ends_with("::write_contended");
             }
         }
+        // Python's joins, conditions and queues all sleep on its plain locks.
+        let in_python = stack.python.first().map(|frame| stream.pythons.label(frame.function()));
+        found.innermost = in_python.and_then(|label| locks::known(&label, false)).or(found.innermost);
         found
     })
+}
+
+/// `None` for a wait that has nothing to do with locks.
+pub(super) fn classify<'a>(stream: &Stream, waiter: &'a Actor, options: &LockTracing) -> Option<Class<'a>> {
+    let class = functions(stream, waiter, options).classify(&waiter.detail)?;
+    match class.place {
+        Place::Futex { address, .. } if stream.pythons.is_gil(waiter.origin.pid, address) => {
+            // The mutex inside it is held for a few instructions, by waiters too.
+            (class.kind != Some("mutex")).then_some(Class {
+                place: Place::Gil,
+                kind: Some(locks::GIL),
+                is_idle: false,
+            })
+        }
+        _ => Some(class),
+    }
 }
 
 impl Functions {
@@ -81,8 +101,7 @@ impl Functions {
         self.innermost.filter(|known| known.role == Role::Release).map(|known| known.value)
     }
 
-    /// `None` for a wait that has nothing to do with locks.
-    pub fn classify(&self, call: &Detail) -> Option<Class<'_>> {
+    fn classify(&self, call: &Detail) -> Option<Class<'_>> {
         const SETLKW: [u64; 2] = [libc::F_SETLKW as u64, libc::F_OFD_SETLKW as u64];
         let [first, second, third] = call.arguments;
         let file =

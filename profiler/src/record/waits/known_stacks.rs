@@ -84,6 +84,7 @@ pub fn keep_only_interrupt(stream: &Stream, detail: &Detail, stack: &mut Stack) 
     }
     stack.kernel.truncate(stack.kernel.iter().position(is_entry).map_or(usize::MAX, |entry| entry + 1));
     stack.user.clear();
+    stack.python.clear();
     stack.end = End::NoUserStack;
     true
 }

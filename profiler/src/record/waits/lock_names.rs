@@ -61,6 +61,7 @@ impl LockNames {
     pub fn user_lock(&mut self, stream: &mut Stream, pid: u32, place: Place) -> usize {
         match place {
             Place::Function(name) => self.intern(Identity::Named(name.to_owned()), 0, 0, || name.to_owned()),
+            Place::Gil => self.intern(Identity::Memory(pid, 0), 0, pid, || "GIL".to_owned()),
             Place::File { descriptor, inode } => {
                 let path = || snapshot::path_of_descriptor(pid, descriptor, inode.map(|(_, number)| number));
                 let Some((address, number)) = inode else {

@@ -3,6 +3,10 @@
 //! A release shows only as the wake-up that it causes. A long wait may be ended by a quick holder that
 //! merely came last, so a wait is shared among all the releases that it spanned: each gets the time
 //! since the one before it.
+//!
+//! A thread that waits for the GIL times out every 5 ms, asks the holder to let go, and sleeps again:
+//! all that is one wait. The holder may let go before it sleeps, and then wakes nobody. It shows by
+//! being the next to wait.
 
 use std::collections::VecDeque;
 
@@ -15,13 +19,17 @@ use super::classify::{self, Class, Place};
 use super::lock_names::LockNames;
 use super::sums::Sums;
 use crate::capture::LockTracing;
+use crate::locks::GIL;
 use crate::perfdata::payload::WaitPayload;
+use crate::perfdata::record::Origin;
 use crate::record::stream::Stream;
 
 const WAIT: usize = 0;
 const HOLD: usize = 1;
 /// A wait that spans more releases than this blames nobody for its first part.
 const MAX_RELEASES: usize = 1 << 16;
+/// After a time-out, a thread has the GIL or sleeps again within this time.
+const HANDOVER_NS: u64 = 1_000_000;
 
 struct Open {
     waiter: Actor,
@@ -30,6 +38,8 @@ struct Open {
     is_futex: bool,
     /// Whether `lock` is a function, and so stands for any number of locks.
     is_function: bool,
+    /// For the GIL, while the thread runs after a time-out.
+    timed_out: Option<u64>,
 }
 
 #[derive(Default)]
@@ -39,6 +49,15 @@ struct Queue {
     releases: VecDeque<Actor>,
     /// The time of the last release that did not fit.
     forgotten_until: u64,
+}
+
+impl Queue {
+    fn add_release(&mut self, holder: &Actor) {
+        self.releases.push_back(holder.clone());
+        if self.releases.len() > MAX_RELEASES {
+            self.forgotten_until = self.releases.pop_front().map_or(0, |release| release.origin.time);
+        }
+    }
 }
 
 /// A wait for a kernel lock. Its actor has the time at which it began.
@@ -68,8 +87,18 @@ impl Locks {
         }
     }
 
-    pub(super) fn blocks(&mut self, stream: &mut Stream, waiter: &Actor) {
-        let tid = waiter.origin.tid;
+    pub(super) fn blocks(&mut self, stream: &mut Stream, sums: &mut Sums, waiter: &Actor) {
+        let Origin { tid, time, .. } = waiter.origin;
+        let class = self.options.user.then(|| classify::classify(stream, waiter, &self.options)).flatten();
+        if let Some(open) = self.open.get_mut(&tid)
+            && let Some(then) = open.timed_out
+        {
+            match (&class, time.saturating_sub(then) < HANDOVER_NS) {
+                (Some(Class { place: Place::Gil, .. }), true) => return open.timed_out = None,
+                (None, true) => return,
+                _ => self.end(stream, sums, tid, None, then),
+            }
+        }
         self.close(tid);
         // Nothing sleeps while it spins, so such a wait has missed its end.
         if let Entry::Occupied(mut entry) = self.contentions.entry(tid) {
@@ -78,11 +107,7 @@ impl Locks {
                 entry.remove();
             }
         }
-        if !self.options.user || self.contentions.contains_key(&tid) {
-            return;
-        }
-        let Some(Class { place, kind, is_idle }) =
-            classify::functions(stream, waiter, &self.options).classify(&waiter.detail)
+        let Some(Class { place, kind, is_idle }) = class.filter(|_| !self.contentions.contains_key(&tid))
         else {
             return;
         };
@@ -93,11 +118,36 @@ impl Locks {
             stream.account.unexplained_waits += u64::from(!is_idle);
             return;
         }
-        let (lock, is_futex) =
-            (self.names.user_lock(stream, waiter.origin.pid, place), matches!(place, Place::Futex { .. }));
-        self.queues.entry(lock).or_default().waiters.push_back((waiter.origin.time, tid));
+        let (lock, is_futex) = (
+            self.names.user_lock(stream, waiter.origin.pid, place),
+            matches!(place, Place::Futex { .. } | Place::Gil),
+        );
+        if place == Place::Gil {
+            self.hand_over(stream, sums, lock, waiter);
+        }
+        self.queues.entry(lock).or_default().waiters.push_back((time, tid));
         let is_function = matches!(place, Place::Function(_));
-        self.open.insert(tid, Open { waiter: waiter.clone(), lock, kind, is_futex, is_function });
+        self.open
+            .insert(tid, Open { waiter: waiter.clone(), lock, kind, is_futex, is_function, timed_out: None });
+    }
+
+    /// `holder` begins to wait for the GIL. If a waiter has just timed out and still runs, it has let that have it.
+    fn hand_over(&mut self, stream: &mut Stream, sums: &mut Sums, lock: usize, holder: &Actor) {
+        let (time, Some(queue)) = (holder.origin.time, self.queues.get_mut(&lock)) else { return };
+        let running =
+            queue.waiters.iter().filter_map(|&(_, tid)| Some((self.open.get(&tid)?.timed_out?, tid)));
+        if let Some((_, tid)) = running.max().filter(|&(then, _)| time.saturating_sub(then) < HANDOVER_NS) {
+            queue.add_release(holder);
+            self.end(stream, sums, tid, Some(holder.clone()), time);
+        }
+    }
+
+    /// Ends the waits of those who have found the GIL free after a time-out.
+    pub fn tick(&mut self, stream: &mut Stream, sums: &mut Sums, time: u64) {
+        let timed_out = self.open.iter().filter_map(|(&tid, open)| Some((tid, open.timed_out?)));
+        for (tid, then) in Vec::from_iter(timed_out.filter(|&(_, then)| then + HANDOVER_NS < time)) {
+            self.end(stream, sums, tid, None, then);
+        }
     }
 
     pub(super) fn woken(&mut self, stream: &Stream, tid: u32, waker: &Actor) {
@@ -109,15 +159,13 @@ impl Locks {
                 contention.holder = Some(waker.clone()).filter(|waker| !waker.is_interrupt())
             });
         }
-        let Some(open) = self.open.get_mut(&tid).filter(|open| is_release(open, waker)) else {
+        let Some(open) =
+            self.open.get_mut(&tid).filter(|open| open.timed_out.is_none() && is_release(open, waker))
+        else {
             return;
         };
         open.kind = open.kind.or_else(|| classify::functions(stream, waker, &self.options).releases());
-        let Some(queue) = self.queues.get_mut(&open.lock) else { return };
-        queue.releases.push_back(waker.clone());
-        if queue.releases.len() > MAX_RELEASES {
-            queue.forgotten_until = queue.releases.pop_front().map_or(0, |release| release.origin.time);
-        }
+        self.queues.get_mut(&open.lock).into_iter().for_each(|queue| queue.add_release(waker));
     }
 
     pub(super) fn runs(
@@ -128,7 +176,7 @@ impl Locks {
         waker: Option<Actor>,
         time: u64,
     ) {
-        let Some(open) = self.open.get(&tid) else { return };
+        let Some(open) = self.open.get_mut(&tid).filter(|open| open.timed_out.is_none()) else { return };
         // The kernel ends a join for the thread that exits.
         if open.kind.is_none()
             && waker.as_ref().is_some_and(|waker| waker.detail.flags == wake::EXITING)
@@ -138,6 +186,14 @@ impl Locks {
         }
         // A time-out blames nobody. Nor does a signal, except for locks like PostgreSQL's, which use them.
         let holder = waker.filter(|waker| is_release(open, waker));
+        if holder.is_none() && open.kind == Some(GIL) {
+            return open.timed_out = Some(time);
+        }
+        self.end(stream, sums, tid, holder, time);
+    }
+
+    fn end(&mut self, stream: &mut Stream, sums: &mut Sums, tid: u32, holder: Option<Actor>, time: u64) {
+        let Some(open) = self.open.get(&tid) else { return };
         let (start, waiter) = (open.waiter.origin.time, &open.waiter);
         // After a requeue, or among several futexes, the one that was released is the lock.
         let released = holder.as_ref().filter(|holder| {
@@ -207,7 +263,14 @@ impl Locks {
         // An earlier wait for the same lock has missed its end.
         contentions.retain(|contention| contention.open.lock != lock);
         contentions.push(Contention {
-            open: Open { waiter, lock, kind: Some(kind), is_futex: false, is_function: false },
+            open: Open {
+                waiter,
+                lock,
+                kind: Some(kind),
+                is_futex: false,
+                is_function: false,
+                timed_out: None,
+            },
             holder: None,
         });
     }
@@ -253,6 +316,7 @@ impl Locks {
 
     /// A thread that still sleeps for a kernel lock has waited until `time`.
     pub fn finish(mut self, stream: &mut Stream, sums: &mut Sums, asleep: &[u32], time: u64) {
+        self.tick(stream, sums, u64::MAX);
         let open: Vec<_> =
             asleep.iter().filter_map(|tid| self.contentions.remove(tid)?.into_iter().next()).collect();
         open.into_iter().for_each(|contention| self.add_contention(stream, sums, contention, time));

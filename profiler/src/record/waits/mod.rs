@@ -145,7 +145,7 @@ impl Waits {
                 if self.threads.get(&origin.tid).is_some_and(|thread| thread.wait.is_some()) => {}
             (_, consumer) => {
                 match consumer {
-                    Consumer::Locks(locks) => locks.blocks(stream, &actor),
+                    Consumer::Locks(locks) => locks.blocks(stream, &mut self.sums, &actor),
                     Consumer::Scheduling(scheduling) => scheduling.stops(stream, &origin, detail.flags),
                     Consumer::OffCpu(_) => {}
                 }
@@ -194,6 +194,9 @@ impl Waits {
     }
 
     pub fn tick(&mut self, stream: &mut Stream, time: u64) {
+        if let Consumer::Locks(locks) = &mut self.consumer {
+            locks.tick(stream, &mut self.sums, time);
+        }
         self.sums.flush(stream, time);
         self.stacks.prune();
     }
