@@ -1,14 +1,16 @@
-//! Copies a recording, and on the way adds build-ids, drops unused mappings or unwinds copies of stacks.
+//! Copies a recording, and on the way adds build-ids or a JIT's names, drops unused mappings or unwinds copies of stacks.
 
 use anyhow::{Context, Result, ensure};
 use hashbrown::HashMap;
 
 use crate::binary::{Elf, Locator};
 use crate::capture::kernel;
+use crate::jit;
 use crate::machine::{Image, ImageId, ImageKind, Machine, Mapping};
 use crate::perfdata::cursor::Cursor;
 use crate::perfdata::edit::{unwound_attr, write_unwound};
 use crate::perfdata::events::Events;
+use crate::perfdata::extension::Extension;
 use crate::perfdata::features::{self, Features};
 use crate::perfdata::header::Stored;
 use crate::perfdata::reader::Metadata;
@@ -38,6 +40,7 @@ pub enum BuildIds {
 pub struct Options {
     pub build_ids: BuildIds,
     pub unwinds: bool,
+    pub names_generated_code: bool,
     /// `None` is to compress a file that was compressed or is unwound. Zero is never.
     pub zstd_level: Option<i32>,
     pub locator: Locator,
@@ -56,6 +59,7 @@ struct Injector {
     entries: Vec<BuildIdEntry>,
     is_pipe: bool,
     copies: Copies,
+    jit: Option<jit::Recorded>,
     quality: Quality,
     damaged_records: u64,
     out: Vec<u8>,
@@ -87,6 +91,7 @@ pub fn inject(input: Input, output: &mut Output, mut options: Options) -> Result
     metadata.features.build_ids.iter().for_each(|entry| machine.images.add_build_id(entry));
     let mut injector = Injector {
         entries: metadata.features.build_ids.clone(),
+        jit: options.names_generated_code.then(|| jit::Recorded::new(&metadata, &options.locator)),
         options,
         metadata,
         events,
@@ -124,6 +129,7 @@ pub fn inject(input: Input, output: &mut Output, mut options: Options) -> Result
     problems_of_file(&name, &batches.finish(), injector.damaged_records)
         .into_iter()
         .chain(injector.quality.problems())
+        .chain(injector.jit.iter().flat_map(jit::Recorded::problems))
         .for_each(|problem| log::warn!("{problem}"));
     Ok(())
 }
@@ -162,6 +168,7 @@ impl Injector {
             return self.add_sample(bytes, &origin, sample, rest);
         }
         self.machine.apply(origin.time, &record);
+        self.jit.iter_mut().for_each(|jit| jit.add_record(&self.machine, &record));
         match (&record, self.options.build_ids) {
             // Hardware traces have lost their payloads.
             _ if matches!(
@@ -206,7 +213,7 @@ impl Injector {
         rest: impl Iterator<Item = &'a [u8]>,
     ) {
         let marks = matches!(self.options.build_ids, BuildIds::Sampled | BuildIds::InSampledMappings);
-        let unwound = ((marks || self.options.unwinds)
+        let unwound = ((marks || self.options.unwinds || self.jit.is_some())
             && has_copies(&self.metadata.events[origin.event].attr))
         .then(|| self.copies.next(rest, &self.metadata, &self.machine, &self.options.locator));
         if marks {
@@ -220,6 +227,16 @@ impl Injector {
                     last = self.mark(origin, address).or(last);
                 }
             }
+        }
+        if let Some(jit) = self.jit.as_mut().filter(|jit| jit.is_needed()) {
+            let (mut kernel, mut user) = (Vec::new(), Vec::new());
+            sample.split_chain(&mut kernel, &mut user);
+            let copied = unwound.iter().flat_map(|(frames, _)| frames.iter().copied());
+            let calls =
+                jit::call_sites(user.into_iter(), sample.end.is_none()).chain(copied).chain([sample.ip]);
+            jit.name(&mut self.machine, origin, calls, |_, code| {
+                Record::Extension(Extension::Code(code)).write(origin, &mut self.out)
+            });
         }
         match unwound.filter(|_| self.options.unwinds) {
             Some((frames, end)) => {

@@ -12,6 +12,7 @@ mod fetch;
 #[doc(hidden)]
 pub mod fuzz;
 mod inject;
+mod jit;
 mod locks;
 mod machine;
 mod perfdata;

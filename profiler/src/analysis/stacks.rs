@@ -138,8 +138,10 @@ impl Stacks {
             ));
         }
         if let Some((&leaf, callers)) = raw.user.split_first() {
-            let space = machine.space(origin.pid);
-            let find = |address| space?.find(address).copied();
+            let process = machine.process(origin.pid);
+            let (space, find) = (process.map(|process| &process.space), |address| {
+                process?.find_code(address, &machine.images)
+            });
             let recent = &mut self.recent[origin.tid as usize % RECENT_THREADS];
             let context = (space.map_or(0, |space| space.version), raw.user_frames_return);
             let shared =
@@ -152,7 +154,8 @@ impl Stacks {
             // An address that is not mapped may be so later, under the same version.
             let mut mapped = usize::MAX;
             for &address in callers.iter().rev().skip(recent.callers.len()) {
-                let mapping = find(address);
+                let mapping =
+                    find(address.wrapping_sub(raw.user_frames_return.into())).or_else(|| find(address));
                 mapped = mapped.min(if mapping.is_some() { usize::MAX } else { recent.callers.len() });
                 recent.callers.push((
                     address,
@@ -185,7 +188,8 @@ impl Stacks {
     ) -> StackId {
         let start = self.list.frames.len();
         for address in addresses {
-            let in_process = machine.space(origin.pid).and_then(|space| space.find(address).copied());
+            let in_process =
+                machine.process(origin.pid).and_then(|process| process.find_code(address, &machine.images));
             let in_kernel = in_process.is_none().then(|| machine.kernel_mapping(address)).flatten();
             let site = self.sites.intern(
                 in_process.or(in_kernel),

@@ -36,6 +36,11 @@ impl Root {
         }
     }
 
+    /// A handle that serves only to find what is in the folder.
+    pub fn open_folder(&self, path: &Path) -> io::Result<OwnedFd> {
+        self.open_with(path, OFlags::PATH | OFlags::DIRECTORY)
+    }
+
     fn open_with(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
         let flags = flags | OFlags::CLOEXEC;
         Ok(match self {

@@ -100,6 +100,13 @@ impl Child {
         Err(anyhow!(CannotRun { status, message: format!("cannot run {}: {cause}", self.name) }))
     }
 
+    /// Ends it before it has run.
+    pub fn dismiss(self) {
+        drop(self.go);
+        // It cannot have been waited for.
+        let _ = rustix::process::waitpid(Some(self.pid), WaitOptions::empty());
+    }
+
     pub(super) fn terminate(&self) {
         // It may have exited just now.
         let _ = rustix::process::kill_process(self.pid, Signal::TERM);

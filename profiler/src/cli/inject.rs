@@ -39,6 +39,9 @@ pub struct Inject {
     /// Turn the copies of stacks from `perf record --call-graph dwarf` into call chains
     #[arg(long)]
     unwind: bool,
+    /// Store the names of generated code, so that prof needs its map or jitdump no longer
+    #[arg(short, long)]
+    jit: bool,
     /// The level of zstd [default: 1 for a file that was compressed or is unwound, and else none]
     #[arg(short = 'z', long, value_name = "LEVEL", require_equals = true, num_args = 0..=1, default_missing_value = "1", value_parser = value_parser!(i32).range(0..=22))]
     compression_level: Option<i32>,
@@ -67,6 +70,7 @@ impl Inject {
                 .find(|&(is_chosen, _)| is_chosen)
                 .map_or(BuildIds::Keep, |(_, ids)| ids),
             unwinds: self.unwind,
+            names_generated_code: self.jit,
             zstd_level: self.compression_level.or(self.no_compress.then_some(0)),
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache()),
         };

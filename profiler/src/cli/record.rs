@@ -91,6 +91,12 @@ pub struct Sampling {
     /// Unwind the kernel's copies of the stack in user space, as prof does without the right to use BPF
     #[arg(long)]
     pub no_bpf: bool,
+    /// Do not give a `node` or `java` command the flags that name its code
+    #[arg(long)]
+    pub no_runtime_flags: bool,
+    /// Do not ask running JVMs for the names of their code
+    #[arg(long)]
+    pub no_jvm_attach: bool,
 }
 
 impl Record {
@@ -203,6 +209,8 @@ impl Sampling {
             },
             ring_bytes: self.mmap_pages,
             use_bpf: !self.no_bpf,
+            adds_runtime_flags: !self.no_runtime_flags,
+            attaches_to_jvms: !self.no_jvm_attach,
             zstd_level: Some(DEFAULT_ZSTD_LEVEL),
             ..Settings::new(target, command)
         })

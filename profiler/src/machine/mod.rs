@@ -13,6 +13,7 @@ use indexmap::IndexSet;
 
 pub use self::image::{Image, ImageId, ImageKind, Images, KERNEL_NAME};
 pub use self::space::{AddressSpace, Mapping};
+use crate::perfdata::code::NamedCode;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Record, Task};
 use crate::text::printable;
 
@@ -31,11 +32,23 @@ struct Thread {
 #[derive(Default)]
 pub struct Process {
     pub space: AddressSpace,
+    /// The generated code that has names, with the offsets that those have. Its images mean nothing.
+    named: AddressSpace,
     pub parent: u32,
     running_threads: u32,
 }
 
 impl Process {
+    /// The mapping that gives the site of the code at `address`.
+    #[inline]
+    pub fn find_code(&self, address: u64, images: &Images) -> Option<Mapping> {
+        let mapping = *self.space.find(address)?;
+        if self.named.mappings().is_empty() || images[mapping.image].kind != ImageKind::Anonymous {
+            return Some(mapping);
+        }
+        Some(self.named.find(address).map_or(mapping, |&named| Mapping { image: mapping.image, ..named }))
+    }
+
     pub fn has_exited(&self) -> bool {
         self.running_threads == 0
     }
@@ -108,7 +121,22 @@ impl Machine {
     fn replace_space(&mut self, pid: u32, mut space: AddressSpace) {
         self.last_version += 1;
         space.version = self.last_version;
-        self.processes.entry(pid).or_default().space = space;
+        let process = self.processes.entry(pid).or_default();
+        (process.space, process.named) = (space, AddressSpace::default());
+    }
+
+    /// From now on, the sites of this code count from `offset` or, without one, are its addresses again.
+    pub fn name_code(&mut self, code: &NamedCode, offset: Option<u64>) {
+        let Some(process) = self.processes.get_mut(&code.pid) else { return };
+        let NamedCode { start, end, .. } = *code;
+        self.last_version += 1;
+        process.space.version = self.last_version;
+        match offset {
+            Some(file_offset) => {
+                process.named.insert(Mapping { start, end, file_offset, image: ImageId(0) }, 0)
+            }
+            None => process.named.remove(start, end, 0),
+        }
     }
 
     fn start_thread(&mut self, pid: u32, tid: u32) -> &mut Thread {

@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 
 use super::attr::{Attr, flag};
 use super::cursor::Cursor;
+use super::extension::Extension;
 use super::record::{HEADER_BYTES, Header, Origin, Record, kind};
 use super::sample::Sample;
 use super::sys::*;
@@ -112,6 +113,10 @@ impl Events {
     #[inline]
     pub fn time_of(&self, bytes: &[u8]) -> Option<u64> {
         let (header, mut body) = self.split(bytes)?;
+        if header.kind == kind::EVENT_TYPE {
+            let is_ordered = self.list[0].attr.has(flag::SAMPLE_ID_ALL);
+            return Some(Extension::time_of(body).filter(|_| is_ordered).unwrap_or(0));
+        }
         if header.kind != PERF_RECORD_SAMPLE {
             return Some(self.split_trailer(header, &mut body)?.time);
         }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::code::NamedCode;
 use super::cursor::{Cursor, Put};
 use super::record::{FileId, kind, put_record};
 
@@ -12,6 +13,7 @@ const LOST_SIDE_BAND: u16 = 2;
 const LOCK: u16 = 3;
 const CGROUP: u16 = 4;
 const FORMATS: u16 = 5;
+const CODE: u16 = 8;
 
 /// Longer names are not embedded. With this limit, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 32 << 10;
@@ -75,6 +77,7 @@ pub enum Extension<'a> {
     },
     /// A piece of the section with the formats, for a file that never gets its sections.
     Formats(&'a [u8]),
+    Code(NamedCode<'a>),
     /// From a later version of prof.
     Unknown,
 }
@@ -82,6 +85,12 @@ pub enum Extension<'a> {
 impl<'a> Extension<'a> {
     pub(super) fn is_ours(body: Cursor) -> bool {
         body.rest.starts_with(MAGIC)
+    }
+
+    /// Most have none, and so come before the samples around them.
+    pub(super) fn time_of(mut body: Cursor) -> Option<u64> {
+        (body.bytes(MAGIC.len())? == MAGIC && (body.u16()?, body.u16()?) == (VERSION, CODE))
+            .then(|| body.u64())?
     }
 
     pub(super) fn parse(mut body: Cursor<'a>) -> Option<Self> {
@@ -110,6 +119,7 @@ impl<'a> Extension<'a> {
             (VERSION, FORMATS) => {
                 Self::Formats(body.u64().and_then(|size| body.bytes(usize::try_from(size).ok()?))?)
             }
+            (VERSION, CODE) => Self::Code(NamedCode::parse(body)?),
             _ => Self::Unknown,
         })
     }
@@ -145,6 +155,7 @@ impl<'a> Extension<'a> {
             Self::Formats(section) => section.chunks(FULL_RECORD_BYTES).for_each(|piece| {
                 put_extension(out, FORMATS, |out| _ = out.put(piece.len() as u64).put_padded_string(piece))
             }),
+            Self::Code(code) => put_extension(out, CODE, |out| code.write(out)),
             Self::Unknown => {}
         }
     }

@@ -1,6 +1,7 @@
 //! perf's records and files: types, reader, writer and ordering. docs/format.md has what prof adds.
 
 pub mod attr;
+pub mod code;
 pub mod cursor;
 pub mod edit;
 pub mod events;

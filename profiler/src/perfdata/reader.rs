@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -40,6 +41,8 @@ pub struct Metadata {
     /// Zero where the header does not say.
     pub data_size: u64,
     pub modified: Option<std::time::SystemTime>,
+    /// The user whose file it is.
+    pub owner: Option<u32>,
 }
 
 /// What is known once all records have been read.
@@ -156,6 +159,7 @@ impl Reader {
                 data_offset,
                 data_size,
                 modified: about.modified().ok().filter(|_| about.is_file()),
+                owner: about.is_file().then(|| about.uid()),
             },
             stored,
             damage,

@@ -29,6 +29,8 @@ pub struct Account {
     /// Waits that were open when events were lost, and the time that they had taken by then.
     pub dropped_waits: u64,
     pub dropped_time: Duration,
+    /// Why generated code has no names, and what would help.
+    pub jit_notes: Vec<String>,
 }
 
 impl Account {
@@ -103,7 +105,7 @@ impl Account {
                 )
             }),
         ];
-        unsampled.into_iter().chain(others.into_iter().flatten()).collect()
+        unsampled.into_iter().chain(others.into_iter().flatten()).chain(self.jit_notes.clone()).collect()
     }
 }
 

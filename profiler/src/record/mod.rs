@@ -29,6 +29,7 @@ use crate::capture::command::Child;
 use crate::capture::{
     Drained, Ending, EventSpec, Limits, Live, Moment, Session, SessionOptions, Target, Tracing, kernel,
 };
+use crate::jit::Launch;
 use crate::perfdata::features::Features;
 use crate::perfdata::order::Batch;
 use crate::perfdata::writer::Writer;
@@ -48,6 +49,9 @@ pub struct Settings {
     pub limits: Limits,
     pub ring_bytes: Option<usize>,
     pub use_bpf: bool,
+    /// Whether a `node` or `java` command gets the flags that name its code.
+    pub adds_runtime_flags: bool,
+    pub attaches_to_jvms: bool,
     pub zstd_level: Option<i32>,
     /// Where to keep the sampled files.
     pub cache: Option<BuildIdCache>,
@@ -66,6 +70,8 @@ impl Settings {
             limits: Limits::default(),
             ring_bytes: None,
             use_bpf: true,
+            adds_runtime_flags: false,
+            attaches_to_jvms: true,
             zstd_level: None,
             cache: None,
             stdout_is_ours: false,
@@ -83,6 +89,8 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         limits,
         ring_bytes,
         use_bpf,
+        adds_runtime_flags,
+        attaches_to_jvms,
         zstd_level,
         cache,
         stdout_is_ours,
@@ -94,7 +102,15 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
             (traced.format, spec.attr.config) = (traced.format.clone().with_id(id), id);
         }
     }
-    let mut child = (!command.is_empty()).then(|| Child::fork(&command, stdout_is_ours)).transpose()?;
+    let fork = |command: &[OsString]| Child::fork(command, stdout_is_ours);
+    // Beside another target, a command only bounds the recording.
+    let (mut child, _launch) = if command.is_empty() {
+        (None, None)
+    } else if adds_runtime_flags && (target.is_empty() || target.all) {
+        Some(Launch::fork(command, &mut notes, fork)?).unzip()
+    } else {
+        (Some(fork(&command)?), None)
+    };
     let command_pid = child.as_ref().map(Child::pid);
     let options = SessionOptions {
         specs,
@@ -133,6 +149,7 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         tracing,
         starts_on_exec: session.starts_on_exec,
         site_events: session.site_events(),
+        attaches_to_jvms,
     };
     let writer =
         Writer::create(output.file()?, output.is_pipe(), features.stored(&plan.events()), zstd_level)

@@ -17,6 +17,7 @@ pub struct Plan {
     pub tracing: Tracing,
     /// Whether the target is a command, whose life before `execve` is prof's own.
     pub starts_on_exec: bool,
+    pub attaches_to_jvms: bool,
     /// The event of each site that BPF knows.
     pub site_events: HashMap<u32, usize>,
 }

@@ -51,7 +51,7 @@ impl Recorder {
             events: plan.events().into_iter().map(|event| event.name).collect(),
             ..Account::default()
         };
-        let stream = Stream::new(writer, tables.map(Uploads::new), account);
+        let stream = Stream::new(writer, tables.map(Uploads::new), account, plan.attaches_to_jvms);
         Self {
             waits: Waits::new(&plan),
             has_started: !plan.starts_on_exec,
@@ -80,6 +80,7 @@ impl Recorder {
         }
         if let Moment::End(time) = moment {
             self.stream.map_unsampled_kernel(time);
+            self.stream.release_all()?;
         }
         if moment != Moment::Any {
             self.waits.iter_mut().for_each(|waits| waits.tick(&mut self.stream, self.time));

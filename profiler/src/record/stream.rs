@@ -12,6 +12,7 @@ use super::names::NameCollector;
 use super::uploads::Uploads;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::snapshot;
+use crate::jit;
 use crate::machine::Machine;
 use crate::perfdata::cursor::Words;
 use crate::perfdata::features::Features;
@@ -45,6 +46,7 @@ pub struct Stream {
     /// The account of what is in the file.
     written: Account,
     names: NameCollector,
+    jit: jit::Live,
     /// Processes that were read from /proc since the last flush.
     reread: HashSet<u32>,
     chain: Vec<u64>,
@@ -56,7 +58,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(writer: Writer, uploads: Option<Uploads>, account: Account) -> Self {
+    pub fn new(writer: Writer, uploads: Option<Uploads>, account: Account, attaches_to_jvms: bool) -> Self {
         Self {
             machine: Machine::default(),
             files: Files::default(),
@@ -65,6 +67,7 @@ impl Stream {
             written: account.clone(),
             account,
             names: NameCollector::default(),
+            jit: jit::Live::new(attaches_to_jvms, writer.is_pipe),
             reread: HashSet::new(),
             chain: Vec::new(),
             records: Vec::new(),
@@ -81,6 +84,7 @@ impl Stream {
             return self.add_mapping(origin, *mmap);
         }
         self.machine.apply(origin.time, record);
+        self.jit.add_record(&self.machine, origin.time, record);
         self.account.quality.add_record(record);
         record.write(origin, &mut self.records);
         let has_exited = |pid| self.machine.process(pid).is_none_or(|process| process.has_exited());
@@ -95,6 +99,7 @@ impl Stream {
         let file = self.files.open(&mut mmap, origin.time, &self.machine);
         let record = Record::Mmap(mmap);
         self.machine.apply(origin.time, &record);
+        self.jit.add_record(&self.machine, origin.time, &record);
         record.write(origin, &mut self.records);
         let Some(mapping) = self.machine.space(mmap.pid).and_then(|space| space.find(mmap.start)) else {
             return;
@@ -146,6 +151,11 @@ impl Stream {
 
     /// `stack` is `None` for an event without stacks.
     pub fn add_sample(&mut self, origin: &Origin, sample: Sample, stack: Option<&Stack>) {
+        if self.jit.is_needed() {
+            let frames = stack.map_or(std::slice::from_ref(&sample.ip), |stack| &stack.user);
+            let file_of = |image| self.files.get(image).map(|file| &file.elf);
+            self.jit.add_sample(&self.machine, origin, frames, self.records.len(), file_of);
+        }
         self.chain.clear();
         for (marker, frames) in
             stack.iter().flat_map(|stack| [(context::KERNEL, &stack.kernel), (context::USER, &stack.user)])
@@ -170,12 +180,20 @@ impl Stream {
     }
 
     fn pack(&mut self) -> io::Result<()> {
-        if self.records.is_empty() {
-            return Ok(());
+        if !self.records.is_empty() {
+            self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
+            writer::end_round(&mut self.records);
         }
-        self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
-        writer::end_round(&mut self.records);
+        self.jit.release(&mut self.records);
         self.writer.add(&self.records).map(|()| self.records.clear())
+    }
+
+    /// For the end, when no more names of generated code are to be waited for.
+    pub fn release_all(&mut self) -> io::Result<()> {
+        self.pack()?;
+        let (records, notes) = self.jit.finish();
+        self.account.jit_notes = notes;
+        self.writer.add(&records)
     }
 
     /// Whether a reader takes the records as they come.

@@ -19,6 +19,7 @@ pub use self::filter::{Filter, TimeRanges};
 use self::unnamed::UnnamedTally;
 use crate::analysis::{Hit, RawStack, Selection, StackId, StackList, Stacks};
 use crate::binary::Locator;
+use crate::jit;
 use crate::machine::{ImageId, Machine};
 use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
@@ -86,6 +87,7 @@ pub struct Replay {
     filter: filter::Checked,
     max_frames: usize,
     copies: Copies,
+    jit: jit::Recorded,
     /// By id and thread, the last value of each counter that samples read.
     counters: HashMap<(u64, u32), u64>,
     unnamed: UnnamedTally,
@@ -114,6 +116,7 @@ impl Replay {
         let filter = filter.checked(&metadata).with_context(|| format!("cannot filter {name}"))?;
 
         Ok(Self {
+            jit: jit::Recorded::new(&metadata, &locator),
             metadata,
             machine,
             stacks: Stacks::default(),
@@ -225,7 +228,11 @@ impl Replay {
         if let Record::Extension(Extension::Names { path, file, functions }) = record {
             self.symbolizer.embed(path, *file, functions);
         }
+        if let Record::Extension(Extension::Code(code)) = record {
+            self.symbolizer.name_code(&mut self.machine, code);
+        }
         self.machine.apply(origin.time, record);
+        self.jit.add_record(&self.machine, record);
         self.quality.add_record(record);
         if let Record::Lost(count) = *record { Some(Item::Lost { origin, count }) } else { None }
     }
@@ -280,6 +287,12 @@ impl Replay {
         own.splice(..own.len().min(1), [sample.ip]);
         kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
         user.truncate(self.max_frames - kernel.len());
+        if self.jit.is_needed() {
+            let calls = jit::call_sites(user.iter().copied(), *user_frames_return);
+            self.jit.name(&mut self.machine, &origin, calls, |machine, code| {
+                self.symbolizer.name_code(machine, &code)
+            });
+        }
         let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);
         Some(Hit { origin, comm, stack, ip: sample.ip, period: sample.period })
     }
@@ -318,6 +331,7 @@ impl Replay {
         let summary = self.batches.finish();
         let problems = (problems_of_file(&self.name, &summary, self.damaged_records).into_iter())
             .chain(self.quality.problems())
+            .chain(self.jit.problems())
             .chain(self.symbolizer.kernel.refusal(&self.machine.images))
             .chain(self.unnamed.summary(&self.machine.images, self.quality.samples));
         problems.for_each(|problem| log::warn!("{problem}"));

@@ -332,7 +332,7 @@ impl<'a> Messages<'a> {
             ]));
             next
         });
-        (place, replay.stacks.sites()[site.0 as usize].offset.saturating_sub(function.start))
+        (place, function.distance_to(replay.stacks.sites()[site.0 as usize].offset))
     }
 
     /// The numbers of a stack's frames.
@@ -365,13 +365,14 @@ fn describe_frame(site: SiteId, level: usize, address: u64, replay: &Replay) -> 
         names.function(names.frames(site)[level].function),
         names.function(names.outer_frame(site).function),
     );
+    let start = replay.symbolizer.generated.address(holder.start);
     let symbol = match function.naming {
         Naming::Address(_) => Py::None,
         _ => Py::Tuple(vec![
             text(&function.name),
-            number(holder.start),
-            number(holder.start.saturating_add(holder.size)),
-            number(place.offset.saturating_sub(holder.start)),
+            number(start),
+            number(start.saturating_add(holder.size)),
+            number(holder.distance_to(place.offset)),
         ]),
     };
     Py::Tuple(vec![number(address), symbol, describe_file(place.image, replay)])

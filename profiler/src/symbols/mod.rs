@@ -6,6 +6,7 @@ mod demangle;
 mod dwarf;
 mod elf_symbols;
 mod functions;
+mod generated;
 mod kallsyms;
 mod kernel;
 mod names;

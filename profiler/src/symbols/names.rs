@@ -3,6 +3,7 @@
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
+use super::generated::distance_in_slot;
 use crate::binary::Unavailable;
 use crate::machine::ImageId;
 
@@ -30,6 +31,7 @@ pub enum Unnamed {
     NoSymbol,
     NoFile(Unavailable),
     Generated,
+    NotInMap,
     Unmapped,
     KernelAddressesHidden,
     NoKallsyms,
@@ -52,6 +54,9 @@ impl Unnamed {
             }
             Self::NoFile(Unavailable::Damaged) => "not a valid ELF file",
             Self::Generated => "code that was made at run time, with no file behind it",
+            Self::NotInMap => {
+                "code that was made at run time, and is in no /tmp/perf-PID.map or jitdump; have its JIT write one"
+            }
             Self::Unmapped => "addresses outside all recorded code",
             Self::KernelAddressesHidden => {
                 "the kernel hid its addresses; record as root, with kernel.kptr_restrict at 0 or 1"
@@ -88,6 +93,12 @@ pub struct Function {
 }
 
 impl Function {
+    /// How far into it the site at `offset` lies.
+    pub fn distance_to(&self, offset: u64) -> u64 {
+        let is_generated = distance_in_slot(self.start).is_some() && self.naming == Naming::Symbol;
+        distance_in_slot(offset).filter(|_| is_generated).unwrap_or(offset.saturating_sub(self.start))
+    }
+
     pub fn unnamed(&self) -> Option<Unnamed> {
         match self.naming {
             Naming::Symbol | Naming::Inlined => None,

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::dwarf::Dwarf;
 use super::functions::Functions;
+use super::generated::Generated;
 use super::kallsyms::Kallsyms;
 use super::kernel::{Placed, RecordedKernel};
 use super::names::{Naming, Site, Unnamed};
@@ -25,6 +26,7 @@ pub type Embedded = BTreeMap<u64, NamedRange<'static>>;
 pub struct Context<'a> {
     pub image: &'a Image,
     pub embedded: Option<&'a Embedded>,
+    pub generated: &'a Generated,
     pub images: &'a Images,
     pub locator: &'a Locator,
     pub kernel: &'a RecordedKernel,
@@ -97,6 +99,13 @@ impl Resolver {
         let mut frames = Vec::new();
         for site in sites {
             let call = site.offset.wrapping_sub(site.after_call.into());
+            if context.image.kind == ImageKind::Anonymous {
+                frames.push(context.generated.frame(call).unwrap_or(RawFrame {
+                    naming: Naming::Address(Unnamed::NotInMap),
+                    ..RawFrame::named(Default::default(), site.offset)
+                }));
+                continue;
+            }
             // An interrupt can return to a function's first instruction, which follows no call. In
             // the kernel that is far likelier than a call that ends the function before it.
             let interrupted = || {

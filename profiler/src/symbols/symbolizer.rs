@@ -8,11 +8,13 @@ use rayon::prelude::*;
 
 use super::code::Code;
 use super::demangle::demangle;
+use super::generated::Generated;
 use super::kernel::RecordedKernel;
 use super::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, Unnamed};
 use super::resolver::{Context, Embedded, RawFrame, Resolver};
 use crate::binary::Locator;
-use crate::machine::{ImageId, Images};
+use crate::machine::{ImageId, Images, Machine};
+use crate::perfdata::code::NamedCode;
 use crate::perfdata::extension::NamedRange;
 use crate::perfdata::record::FileId;
 use crate::progress;
@@ -31,6 +33,7 @@ pub struct Detail {
 pub struct Symbolizer {
     pub names: Names,
     pub kernel: Arc<RecordedKernel>,
+    pub generated: Generated,
     locator: Locator,
     detail: Detail,
     embedded: HashMap<(Box<[u8]>, FileId), Embedded>,
@@ -51,6 +54,7 @@ impl Symbolizer {
         Self {
             names: Names::default(),
             kernel: Arc::new(kernel),
+            generated: Generated::default(),
             locator,
             detail,
             embedded: HashMap::new(),
@@ -69,15 +73,20 @@ impl Symbolizer {
         names.extend(functions.iter().map(|function| (function.start, function.clone().into_owned())));
     }
 
+    /// Takes in the name that some generated code has from now on.
+    pub fn name_code(&mut self, machine: &mut Machine, code: &NamedCode) {
+        machine.name_code(code, self.generated.add(code, self.detail));
+    }
+
     /// The machine code of a function, or why it cannot be had.
     pub fn code<'a>(&'a self, images: &'a Images, function: &Function) -> anyhow::Result<Code<'a>> {
         let id = match (function.naming, function.image) {
             (Naming::Symbol | Naming::Bounds, Some(id)) => id,
             _ => anyhow::bail!(function.unnamed().map_or("it is inlined into others", Unnamed::advice)),
         };
-        let (image, Self { kernel, locator, detail, .. }) = (&images[id], self);
+        let (image, Self { kernel, generated, locator, detail, .. }) = (&images[id], self);
         let embedded = self.embedded.get(&(image.path.clone(), image.file));
-        let context = Context { image, embedded, images, locator, kernel, detail: *detail };
+        let context = Context { image, embedded, generated, images, locator, kernel, detail: *detail };
         Code::read(&self.resolvers[id.0 as usize], context, function.start)
     }
 
@@ -101,7 +110,7 @@ impl Symbolizer {
 
         let bar =
             progress::items("reading symbols", by_image.iter().filter(|indexes| !indexes.is_empty()).count());
-        let Self { names, kernel, locator, detail, embedded, resolvers, numbers } = self;
+        let Self { names, kernel, generated, locator, detail, embedded, resolvers, numbers } = self;
         let work: Vec<_> = resolvers
             .iter_mut()
             .zip(images.iter())
@@ -111,7 +120,7 @@ impl Symbolizer {
         let resolved = work.into_par_iter().with_max_len(1).map(|((resolver, (_, image)), indexes)| {
             indexes.sort_unstable_by_key(|&index| sites[index].offset);
             let embedded = embedded.get(&(image.path.clone(), image.file));
-            let context = Context { image, embedded, images, locator, kernel, detail: *detail };
+            let context = Context { image, embedded, generated, images, locator, kernel, detail: *detail };
             let frames = resolver.resolve(context, indexes.iter().map(|&index| sites[index]));
             bar.inc(1);
             (&*indexes, frames)

@@ -5,6 +5,7 @@ mod code;
 mod copy;
 mod spans;
 mod table;
+mod v8;
 
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use gimli::DebugFrame;
 use profiler_common::rule::{Rule, Slot, register};
 
-use super::{cfi, code};
+use super::{cfi, code, v8};
 use crate::binary::go::GoTable;
 use crate::binary::{Elf, frame_info};
 
@@ -38,7 +38,10 @@ impl Spans {
             let section = DebugFrame::new(&bytes, frame_info::endian_of(&object));
             spans.fill_gaps(cfi::spans(&section, &gimli::BaseAddresses::default()));
         }
-        let from_code = code::spans(elf, &object, &spans);
+        let mut from_code = code::spans(elf, &object, &spans);
+        if let Some(builtins) = v8::builtins(elf, &spans) {
+            v8::mend(builtins, &mut from_code);
+        }
         spans.fill_gaps(from_code);
         spans
     }

@@ -14,7 +14,7 @@ use crate::binary::Elf;
 use crate::private_cache::PrivateCache;
 
 /// Count up when the same file would give another table.
-const CACHE_KIND: &str = "unwind-1";
+const CACHE_KIND: &str = "unwind-2";
 /// A file with less code is quicker to convert than to look up.
 const MIN_CACHED_CODE_BYTES: u64 = 64 << 10;
 

@@ -147,11 +147,9 @@ impl LockTable {
         let frames = callers.of(circumstances.stack, lock).into_iter().map(|(site, frame)| {
             let function = callers.names.function(frame.function);
             match function.naming {
-                Naming::Symbol => format!(
-                    "{}+{:#x}",
-                    function.name,
-                    sites[site.0 as usize].offset.saturating_sub(function.start)
-                ),
+                Naming::Symbol => {
+                    format!("{}+{:#x}", function.name, function.distance_to(sites[site.0 as usize].offset))
+                }
                 _ => function.name.to_string(),
             }
         });

@@ -110,7 +110,7 @@ pub fn place_of(site: SiteId, replay: &Replay) -> String {
         _ => format!(
             "{}+{:#x}",
             function.name,
-            replay.stacks.sites()[site.0 as usize].offset.saturating_sub(function.start)
+            function.distance_to(replay.stacks.sites()[site.0 as usize].offset)
         ),
     }
 }

@@ -220,7 +220,7 @@ impl Script {
                     .filter(|image| image.in_kernel() && !matches!(image.kind, ImageKind::Kernel { .. }))
                     .map_or(0, |image| image.start);
                 out.push(b'\t');
-                put_hex(out, base.wrapping_add(site.offset));
+                put_hex(out, base.wrapping_add(replay.symbolizer.generated.address(site.offset)));
             }
             let is_known = !matches!(function.naming, Naming::Address(_));
             if fields.has(Field::Symbol) {
@@ -228,7 +228,7 @@ impl Script {
                 out.extend_from_slice(if is_known { function.name.as_bytes() } else { b"[unknown]" });
                 if is_known && fields.has(Field::SymbolOffset) {
                     out.extend_from_slice(b"+0x");
-                    put_hex_digits(out, site.offset.saturating_sub(holder.start), 0);
+                    put_hex_digits(out, holder.distance_to(site.offset), 0);
                 }
             }
             if fields.has(Field::File) && function.naming != Naming::Inlined {
