@@ -11,6 +11,7 @@ mod diff;
 mod errors;
 mod exports;
 mod guest;
+mod jit;
 mod kernel_fixtures;
 mod locks;
 mod names;

@@ -60,6 +60,20 @@ impl CodeMap {
         before_end.take_while(|piece| piece.addresses.end > addresses.start)
     }
 
+    /// Pieces without a name, for the addresses of `new` that have another name now.
+    pub fn disputed(&self, new: &Piece) -> Vec<Piece> {
+        let others = self.overlapping(&new.addresses).filter(|old| old.function.name != new.function.name);
+        let shared = |old: &Piece| {
+            let start = old.addresses.start.max(new.addresses.start);
+            Piece::new(start, old.addresses.end.min(new.addresses.end) - start, b"", Box::default())
+        };
+        others.filter_map(shared).collect()
+    }
+
+    pub fn into_pieces(self) -> impl Iterator<Item = Piece> {
+        self.pieces.into_values()
+    }
+
     /// Replaces whatever it covers.
     pub fn insert(&mut self, piece: Piece) {
         self.remove(&piece.addresses);

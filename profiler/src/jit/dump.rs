@@ -3,6 +3,7 @@
 //! It is read only as far as the samples have come, and never the machine code in it.
 
 use std::fs::File;
+use std::ops::RangeInclusive;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
@@ -10,7 +11,7 @@ use anyhow::{Context, Result};
 use super::code_map::{CodeMap, Piece};
 use crate::perfdata::code::{CodeLine, MAX_NAME_BYTES, encode_lines};
 use crate::perfdata::cursor::Cursor;
-use crate::text::until_nul;
+use crate::text::{printable, until_nul};
 
 const MAGIC: u32 = 0x4a69_5444;
 const HEADER_BYTES: usize = 40;
@@ -40,7 +41,7 @@ pub struct Dump {
     swapped: bool,
     /// Whether its times compare with those of the samples.
     pub is_timed: bool,
-    line_shift: u64,
+    is_v8: bool,
     /// As of the last look.
     size: u64,
     position: u64,
@@ -75,7 +76,7 @@ impl Dump {
                 file,
                 swapped,
                 is_timed: is_monotonic && header.u64()? & ARCH_TIMESTAMP == 0,
-                line_shift: if padding == V8_PADDING { V8_LINE_SHIFT } else { 0 },
+                is_v8: padding == V8_PADDING,
                 size: 0,
                 position: length.into(),
                 next: None,
@@ -134,7 +135,8 @@ impl Dump {
         let (_thread, _virtual_address, address) = (body.u64()?, body.u64()?, body.u64()?);
         let piece = if head.kind == LOAD {
             let (size, _index, debug_info) = (body.u64()?, body.u64()?, std::mem::take(&mut self.debug_info));
-            Piece::new(address, size, body.rest, self.lines(&debug_info, address).unwrap_or_default())?
+            let name = until_nul(body.rest);
+            Piece::new(address, size, name, self.lines(&debug_info, address, size, name).unwrap_or_default())?
         } else {
             let (to, size) = (body.u64()?, body.u64()?);
             let old = self.code.find(address).filter(|old| old.function.entry == address).cloned();
@@ -151,32 +153,46 @@ impl Dump {
 
     /// Without times, an address that two functions have had gets the name of neither.
     fn insert(&mut self, piece: Piece) {
-        let others =
-            self.code.overlapping(&piece.addresses).filter(|old| old.function.name != piece.function.name);
-        let shared = others.filter(|_| !self.is_timed).filter_map(|old| {
-            let start = old.addresses.start.max(piece.addresses.start);
-            Piece::new(start, old.addresses.end.min(piece.addresses.end) - start, b"", Box::default())
-        });
-        let shared: Vec<Piece> = shared.collect();
-        std::iter::once(piece).chain(shared).for_each(|piece| self.code.insert(piece));
+        let disputed = if self.is_timed { Vec::new() } else { self.code.disputed(&piece) };
+        std::iter::once(piece).chain(disputed).for_each(|piece| self.code.insert(piece));
     }
 
-    fn lines(&self, debug_info: &[u8], entry: u64) -> Option<Box<[u8]>> {
+    fn lines(&self, debug_info: &[u8], entry: u64, size: u64, function: &[u8]) -> Option<Box<[u8]>> {
+        let parse = |script| self.parse_lines(debug_info, entry..=entry.checked_add(size)?, script);
+        // Node 20 writes freed memory for the name of a script. Its length is right, and the function's name has it.
+        let place =
+            function.rsplitn(3, |&byte| byte == b':').nth(2).filter(|_| self.is_v8).unwrap_or_default();
+        let mut scripts = memchr::memchr_iter(b' ', place).take(8).map(|space| &place[space + 1..]);
+        let mut lines = scripts.find_map(|script| parse(Some(script))).or_else(|| parse(None))?;
+        lines.sort_by_key(|line| line.offset);
+        Some(encode_lines(&lines))
+    }
+
+    /// `None` unless all of it makes sense. With `script`, each name must be as long as that, and stands for it.
+    fn parse_lines<'a>(
+        &self,
+        debug_info: &'a [u8],
+        code: RangeInclusive<u64>,
+        script: Option<&'a [u8]>,
+    ) -> Option<Vec<CodeLine<'a>>> {
         let mut body = Cursor::new(debug_info, self.swapped);
-        (body.u64()? == entry).then_some(())?;
+        (body.u64()? == *code.start()).then_some(())?;
         let (mut lines, mut file) = (Vec::new(), &b""[..]);
         for _ in 0..body.u64()? {
             let (address, number, _column) = (body.u64()?, body.u32()?, body.u32()?);
-            let name = until_nul(body.rest);
-            body.bytes(name.len() + 1)?;
+            let address = address.wrapping_sub(if self.is_v8 { V8_LINE_SHIFT } else { 0 });
+            let name = script.unwrap_or_else(|| until_nul(body.rest));
+            body.bytes(name.len()).filter(|_| body.u8() == Some(0))?;
             // This stands for the file of the line before.
             if name != b"\xff" {
                 file = name;
             }
-            let offset = address.checked_sub(entry).and_then(|offset| offset.checked_sub(self.line_shift));
-            lines.extend(offset.map(|offset| CodeLine { offset, file, number }));
+            if code.contains(&address) && (!self.is_v8 || printable(file).as_bytes() == file) {
+                lines.push(CodeLine { offset: address - code.start(), file, number });
+            } else if self.is_v8 {
+                return None;
+            }
         }
-        lines.sort_by_key(|line| line.offset);
-        Some(encode_lines(&lines))
+        (!self.is_v8 || body.rest.len() < 8).then_some(lines)
     }
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -14,22 +15,30 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use super::home::path_of;
 use crate::capture::kernel;
 
-/// The least time between two looks, and so the error of the times.
-const PAUSE: Duration = Duration::from_millis(5);
-/// For a file that nobody reads, the oldest marks are dropped.
+/// The least time between two looks.
+const PAUSE: Duration = Duration::from_millis(2);
+/// A file's time can be so much before its last write.
+const CLOCK_TICK_NS: u64 = 10_000_000;
+/// For a file that nobody reads, the last marks are joined.
 const MAX_MARKS: usize = 4096;
 
-/// The bytes before this size were there at about this time.
-#[derive(Clone, Copy)]
+/// The bytes from the mark before, up to this size, were written in this span of time.
 pub struct Mark {
     pub size: u64,
-    pub time: u64,
+    pub written: RangeInclusive<u64>,
+}
+
+struct Watched {
+    file: File,
+    marks: VecDeque<Mark>,
+    /// The time of the last look.
+    seen_at: u64,
 }
 
 /// One for all files. Its thread sleeps while none grows.
 struct Watcher {
     inotify: OwnedFd,
-    files: Mutex<HashMap<i32, (File, VecDeque<Mark>)>>,
+    files: Mutex<HashMap<i32, Watched>>,
 }
 
 pub struct Growth {
@@ -44,17 +53,20 @@ impl Growth {
         let watcher = WATCHER.get_or_init(|| Watcher::start().ok()).clone()?;
         let (file, mut files) = (file.try_clone().ok()?, watcher.files.lock().ok()?);
         let watch = inotify::add_watch(&watcher.inotify, path_of(&file), WatchFlags::MODIFY).ok()?;
-        let first = Mark { size: file.metadata().ok()?.len(), time: 0 };
-        files.try_insert(watch, (file, [first].into())).ok()?;
+        let (seen_at, first) = (kernel::now(), Mark { size: file.metadata().ok()?.len(), written: 0..=0 });
+        files.try_insert(watch, Watched { file, marks: [first].into(), seen_at }).ok()?;
         drop(files);
         Some(Self { watcher, watch })
     }
 
-    /// Those since the last call, in order.
+    /// Those since the last call, in order, up to the file's end.
     pub fn take_marks(&self) -> VecDeque<Mark> {
-        let take =
-            |files: &mut HashMap<_, (File, _)>| Some(std::mem::take(&mut files.get_mut(&self.watch)?.1));
-        self.watcher.files.lock().ok().and_then(|mut files| take(&mut files)).unwrap_or_default()
+        let Ok(mut files) = self.watcher.files.lock() else { return VecDeque::new() };
+        let take = |watched: &mut Watched| {
+            watched.look(PAUSE.as_nanos() as u64);
+            std::mem::take(&mut watched.marks)
+        };
+        files.get_mut(&self.watch).map(take).unwrap_or_default()
     }
 }
 
@@ -80,31 +92,40 @@ impl Watcher {
     fn run(&self) {
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
+        let (mut blind_since, mut blind_for) = (kernel::now(), 0);
         loop {
-            match events.next() {
-                Ok(event) => _ = self.mark(event.wd()),
-                Err(rustix::io::Errno::INTR) => continue,
-                Err(_) => return,
-            }
             if events.is_buffer_empty() {
                 std::thread::sleep(PAUSE);
+                blind_for = kernel::now() - blind_since;
+            }
+            match events.next() {
+                Ok(event) => {
+                    blind_since = kernel::now();
+                    if let Ok(mut files) = self.files.lock() {
+                        files.entry(event.wd()).and_modify(|watched| _ = watched.look(blind_for));
+                    }
+                }
+                Err(rustix::io::Errno::INTR) => {}
+                Err(_) => return,
             }
         }
     }
+}
 
-    fn mark(&self, watch: i32) -> Option<()> {
-        let mut files = self.files.lock().ok()?;
-        let (file, marks) = files.get_mut(&watch)?;
-        let about = file.metadata().ok()?;
-        if marks.back().is_none_or(|last| last.size != about.len()) {
-            // On a busy machine we come late, and the file knows better.
-            let age = about.modified().ok()?.elapsed().unwrap_or_default().max(PAUSE);
-            marks.drain(..marks.len().saturating_sub(MAX_MARKS));
-            marks.push_back(Mark {
-                size: about.len(),
-                time: kernel::now().saturating_sub(age.as_nanos() as u64),
-            });
+impl Watched {
+    /// The first write since the last look was at most `blind_for` ago, had we been woken at once.
+    fn look(&mut self, blind_for: u64) -> Option<()> {
+        let (before, about, now) = (kernel::now(), self.file.metadata().ok()?, kernel::now());
+        // On a busy machine we come late, and the file knows better.
+        let modified =
+            now.saturating_sub(about.modified().ok()?.elapsed().unwrap_or_default().as_nanos() as u64);
+        let mut first = modified.min(now.saturating_sub(blind_for)).max(self.seen_at);
+        let last = now.min(modified + CLOCK_TICK_NS).max(first);
+        self.seen_at = before;
+        if self.marks.len() >= MAX_MARKS {
+            first = first.min(*self.marks.pop_back()?.written.start());
         }
+        self.marks.push_back(Mark { size: about.len(), written: first..=last });
         Some(())
     }
 }

@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom};
+use std::ops::RangeInclusive;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use super::code_map::{CodeMap, Piece};
-use super::growth::Growth;
-use crate::capture::kernel;
+use super::growth::{Growth, Mark};
 
 /// Of more than this, only the end is read. Later lines win, so that costs names and falsifies none.
 const MAX_UNREAD_BYTES: u64 = 256 << 20;
 const MAX_LINE_BYTES: u64 = 64 << 10;
 /// With more than this waiting for their time, lines take effect early.
-const MAX_WAITING_LINES: usize = 1 << 18;
+const MAX_WAITING_BYTES: usize = 64 << 20;
 
 pub struct PerfMap {
     file: File,
@@ -21,16 +21,30 @@ pub struct PerfMap {
     /// The end of the last whole line that was read, and the bytes just before it.
     position: u64,
     tail: Option<[u8; 32]>,
+    /// Whether `position` is inside a line that is skipped.
+    is_in_line: bool,
     code: CodeMap,
     /// Lines, and when they were written.
-    waiting: VecDeque<(u64, Piece)>,
+    waiting: VecDeque<(RangeInclusive<u64>, Piece)>,
+    waiting_bytes: usize,
+    /// How many of those may have been written by now.
+    begun: usize,
 }
 
 impl PerfMap {
     /// Lines that are added to a map that `is_live` take effect when they were written.
     pub fn new(file: File, is_live: bool) -> Self {
-        let growth = is_live.then(|| Growth::watch(&file)).flatten();
-        Self { file, growth, position: 0, tail: None, code: CodeMap::default(), waiting: VecDeque::new() }
+        Self {
+            growth: is_live.then(|| Growth::watch(&file)).flatten(),
+            file,
+            position: 0,
+            tail: None,
+            is_in_line: false,
+            code: CodeMap::default(),
+            waiting: VecDeque::new(),
+            waiting_bytes: 0,
+            begun: 0,
+        }
     }
 
     pub fn read_all(file: File) -> CodeMap {
@@ -45,13 +59,26 @@ impl PerfMap {
 
     /// Says whether there was anything new.
     pub fn read_on(&mut self) -> bool {
-        let is_rewritten = self.tail != self.read_tail();
-        if is_rewritten {
-            self.position = 0;
+        let mut marks = self.growth.as_ref().map(Growth::take_marks).unwrap_or_default();
+        let size = self.file.metadata().map_or(0, |about| about.len());
+        if self.tail != self.read_tail() {
+            (self.position, self.is_in_line) = (0, false);
+            let last_shrinking = (1..marks.len()).rfind(|&index| marks[index].size < marks[index - 1].size);
+            marks.drain(..last_shrinking.unwrap_or(0));
         }
         let before = self.position;
-        // What cannot be read now is tried again at the next call.
-        let _ = self.read_lines(is_rewritten);
+        if size.saturating_sub(before) > MAX_UNREAD_BYTES {
+            (self.position, self.is_in_line) = (size - MAX_UNREAD_BYTES, true);
+            (self.code, self.waiting, self.waiting_bytes, self.begun) = Default::default();
+        }
+        for Mark { size, written } in marks {
+            let lines = self.read_lines(size);
+            self.add(&written, lines);
+        }
+        if self.growth.is_none() {
+            let lines = self.read_lines(size);
+            self.add(&(0..=0), lines);
+        }
         self.tail = self.read_tail();
         self.position != before
     }
@@ -61,61 +88,64 @@ impl PerfMap {
         self.file.read_exact_at(&mut tail[..length as usize], self.position - length).ok().map(|()| tail)
     }
 
-    fn read_lines(&mut self, is_rewritten: bool) -> io::Result<()> {
-        let size = self.file.metadata()?.len();
-        let mut marks = self.growth.as_ref().map(Growth::take_marks).unwrap_or_default();
-        if is_rewritten {
-            let last_shrinking = (1..marks.len()).rfind(|&index| marks[index].size < marks[index - 1].size);
-            marks.drain(..last_shrinking.unwrap_or(0));
+    /// Up to `size`. Gives the last one for each address.
+    fn read_lines(&mut self, size: u64) -> CodeMap {
+        let (mut lines, mut line) = (CodeMap::default(), Vec::new());
+        // What cannot be read now is tried again at the next call.
+        if size <= self.position || self.file.seek(SeekFrom::Start(self.position)).is_err() {
+            return lines;
         }
-        let unmarked = if self.growth.is_some() { kernel::now() } else { 0 };
-        let mut is_in_line = size.saturating_sub(self.position) > MAX_UNREAD_BYTES;
-        if is_in_line {
-            (self.position, self.code) = (size - MAX_UNREAD_BYTES, CodeMap::default());
-            self.waiting.clear();
-        }
-        let mut file = self.file.try_clone()?;
-        file.seek(SeekFrom::Start(self.position))?;
-        let (mut reader, mut line) =
-            (BufReader::new(file.take(size.saturating_sub(self.position))), Vec::new());
-        loop {
-            line.clear();
-            let length = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
+        let mut reader = BufReader::new((&self.file).take(size - self.position));
+        while let Ok(length) = reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line) {
             let is_whole = line.ends_with(b"\n");
-            if !is_whole && length < MAX_LINE_BYTES {
-                return Ok(());
+            if !is_whole && (length as u64) < MAX_LINE_BYTES {
+                break;
             }
-            self.position += length;
-            while marks.pop_front_if(|mark| mark.size < self.position).is_some() {}
-            if !std::mem::replace(&mut is_in_line, !is_whole)
-                && let Some(piece) = parse_line(&line)
-            {
-                self.add(marks.front().map_or(unmarked, |mark| mark.time), piece);
+            self.position += length as u64;
+            if !std::mem::replace(&mut self.is_in_line, !is_whole) {
+                parse_line(&line).into_iter().for_each(|piece| lines.insert(piece));
             }
+            line.clear();
         }
+        lines
     }
 
-    fn add(&mut self, time: u64, piece: Piece) {
-        if time == 0 && self.waiting.is_empty() {
-            return self.code.insert(piece);
+    /// Takes lines that were written in one span of time.
+    fn add(&mut self, written: &RangeInclusive<u64>, lines: CodeMap) {
+        for piece in lines.into_pieces() {
+            if *written.end() == 0 {
+                self.code.insert(piece);
+                continue;
+            }
+            // The first name of an address also goes for what ran there before it was written down.
+            if self.code.overlapping(&piece.addresses).next().is_none() {
+                self.code.insert(piece.clone());
+            }
+            self.waiting_bytes += piece.bytes();
+            self.waiting.push_back((written.clone(), piece));
         }
-        // The first name of an address also goes for what ran there before it was written down.
-        if self.code.overlapping(&piece.addresses).next().is_none() {
-            self.code.insert(piece.clone());
-        }
-        self.waiting.push_back((time, piece));
-        if self.waiting.len() > MAX_WAITING_LINES {
-            self.advance(self.waiting[0].0);
+        while let Some((written, _)) = self.waiting.front().filter(|_| self.waiting_bytes > MAX_WAITING_BYTES)
+        {
+            self.advance(*written.end());
         }
     }
 
     /// Says whether that changed anything.
     pub fn advance(&mut self, time: u64) -> bool {
-        let before = self.waiting.len();
-        while let Some((_, piece)) = self.waiting.pop_front_if(|(written, _)| *written <= time) {
+        let before = (self.waiting.len(), self.begun);
+        while let Some((_, piece)) = self.waiting.pop_front_if(|(written, _)| *written.end() <= time) {
+            (self.begun, self.waiting_bytes) =
+                (self.begun.saturating_sub(1), self.waiting_bytes - piece.bytes());
             self.code.insert(piece);
         }
-        self.waiting.len() != before
+        // Until a line has surely been written, its addresses may hold the old code or the new.
+        while let Some((_, piece)) =
+            self.waiting.get(self.begun).filter(|(written, _)| *written.start() <= time)
+        {
+            self.code.disputed(piece).into_iter().for_each(|nameless| self.code.insert(nameless));
+            self.begun += 1;
+        }
+        (self.waiting.len(), self.begun) != before
     }
 
     pub fn find(&self, address: u64) -> Option<&Piece> {
