@@ -51,25 +51,23 @@ fn a_map_names_each_sample_as_of_its_time_and_its_names_outlive_it() {
     needs!("sampling", "gcc", "perf");
     let sandbox = with_jit();
     sandbox.ok(&format!(
-        "{SHELL} prof record -o perf.data -- ./app map=stale end 'map=old one' end first map=new end second map=half third
+        "{SHELL} prof record -o perf.data -- ./app map=stale end 'map=old one' end watched first map=new end second map=half third
         ended $(pid_in); perf script >/dev/null"
     ));
     let samples = sandbox.samples("");
     samples.expect("never stale").expect("never half");
-    samples.expect("at least 99% of samples with leaf 'old one|new' have the stack: * first|second|third main ... _start");
+    samples.expect("at least 99% of samples with leaf 'old one|new' have the stack: * until_read|first|second|third main ... _start");
+    expect_name(&samples, "first", "old one");
     expect_name(&samples, "second", "new");
     expect_name(&samples, "third", "new");
-    // Lines that are there when a map is first read have no times, and a busy machine may come that late.
-    samples.expect("at least 1 samples have the stack: 'old one' first ...");
 }
 
 #[test]
 fn a_map_that_is_written_last_still_names_all_samples() {
     needs!("sampling", "gcc");
     let sandbox = with_jit();
-    sandbox.ok(&format!(
-        "{SHELL} prof record -o perf.data -- ./app first second third map=late end; ended $(pid_in)"
-    ));
+    sandbox
+        .ok(&format!("{SHELL} prof record -o perf.data -- ./app first second map=late end; ended $(pid_in)"));
     expect_name(&sandbox.samples(""), "first", "late");
 }
 

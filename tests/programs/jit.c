@@ -2,11 +2,13 @@
 //   map=TEXT   adds the code's range and TEXT to its map; the word `end` ends that line
 //   load=NAME  adds the code to its jitdump, with a loop on line 7 of script.x
 //   move       moves the code, and says so in the jitdump; `back` uses its first place again
+//   watched    runs the code until another process has read its map, which must exist
 //   first, second, third  run the code for 0.25 s of CPU time, from the function of that name
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
@@ -63,6 +65,15 @@ static void move(char *to)
     code = memcpy(to, code, sizeof loop);
 }
 
+void until_read(const char *path)
+{
+    char event[256];
+    int events = inotify_init1(IN_NONBLOCK);
+    inotify_add_watch(events, path, IN_ACCESS);
+    while (read(events, event, sizeof event) < 0)
+        ((void (*)(void))code)();
+}
+
 int main(int count, char **words)
 {
     char path[64], *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -81,6 +92,8 @@ int main(int count, char **words)
             move(page + 64);
         else if (!strcmp(*word, "back"))
             code = page;
+        else if (!strcmp(*word, "watched"))
+            until_read(path);
         else if (!strcmp(*word, "first"))
             first();
         else if (!strcmp(*word, "second"))

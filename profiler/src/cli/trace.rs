@@ -61,6 +61,12 @@ pub struct Trace {
     /// Show stacks: dwarf (prof's unwinder), fp or none
     #[arg(long, value_name = "MODE")]
     call_graph: Option<CallGraph>,
+    /// With stacks, do not give a `node` or `java` command the flags that name its code
+    #[arg(long)]
+    no_runtime_flags: bool,
+    /// With stacks, do not ask running JVMs for the names of their code
+    #[arg(long)]
+    no_jvm_attach: bool,
     /// Show stacks of at most so many frames
     #[arg(long, value_name = "FRAMES", value_parser = value_parser!(u32).range(1..))]
     max_stack: Option<u32>,
@@ -151,8 +157,12 @@ impl Trace {
         }
 
         let target = self.targeting.clone().target_or_all(&self.command);
+        let specs = self.specs(global, &target, &mut view)?;
+        let has_stacks = specs.iter().any(|spec| spec.call_graph != CallGraph::None);
         let settings = Settings {
-            specs: self.specs(global, &target, &mut view)?,
+            specs,
+            adds_runtime_flags: has_stacks && !self.no_runtime_flags,
+            attaches_to_jvms: !self.no_jvm_attach,
             limits: Limits {
                 delay: self.delay.filter(|&delay| delay > 0).map(|delay| Duration::from_millis(delay.into())),
                 duration: None,

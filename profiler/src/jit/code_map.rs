@@ -70,6 +70,10 @@ impl CodeMap {
         others.filter_map(shared).collect()
     }
 
+    pub fn pieces(&self) -> impl Iterator<Item = &Piece> {
+        self.pieces.values()
+    }
+
     pub fn into_pieces(self) -> impl Iterator<Item = Piece> {
         self.pieces.into_values()
     }

@@ -6,6 +6,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
@@ -63,7 +64,7 @@ impl Growth {
     pub fn take_marks(&self) -> VecDeque<Mark> {
         let Ok(mut files) = self.watcher.files.lock() else { return VecDeque::new() };
         let take = |watched: &mut Watched| {
-            watched.look(PAUSE.as_nanos() as u64);
+            watched.look(0);
             std::mem::take(&mut watched.marks)
         };
         files.get_mut(&self.watch).map(take).unwrap_or_default()
@@ -92,34 +93,48 @@ impl Watcher {
     fn run(&self) {
         let mut buffer = [MaybeUninit::uninit(); 16 << 10];
         let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
-        let (mut blind_since, mut blind_for) = (kernel::now(), 0);
+        let statistics = File::open("/proc/thread-self/schedstat").ok();
+        let time_kept_waiting = || statistics.as_ref().and_then(run_delay).unwrap_or(0);
+        // Between two reads, it is blind while it works, pauses, or waits for a CPU.
+        let (mut read_at, mut blind_for) = (kernel::now(), 0);
         loop {
-            if events.is_buffer_empty() {
+            let before = events.is_buffer_empty().then(|| {
                 std::thread::sleep(PAUSE);
-                blind_for = kernel::now() - blind_since;
-            }
-            match events.next() {
-                Ok(event) => {
-                    blind_since = kernel::now();
-                    if let Ok(mut files) = self.files.lock() {
-                        files.entry(event.wd()).and_modify(|watched| _ = watched.look(blind_for));
-                    }
-                }
-                Err(rustix::io::Errno::INTR) => {}
+                (time_kept_waiting(), kernel::now() - read_at)
+            });
+            let event = match events.next() {
+                Ok(event) => event,
+                Err(rustix::io::Errno::INTR) => continue,
                 Err(_) => return,
+            };
+            if let Some((waited, paused)) = before {
+                read_at = kernel::now();
+                blind_for = paused + time_kept_waiting().saturating_sub(waited);
+            }
+            if let Ok(mut files) = self.files.lock() {
+                files
+                    .entry(event.wd())
+                    .and_modify(|watched| _ = watched.look(read_at.saturating_sub(blind_for)));
             }
         }
     }
 }
 
+/// How long a thread has been ready to run without running.
+fn run_delay(statistics: &File) -> Option<u64> {
+    let mut text = [0; 80];
+    let length = statistics.read_at(&mut text, 0).ok()?;
+    str::from_utf8(&text[..length]).ok()?.split(' ').nth(1)?.parse().ok()
+}
+
 impl Watched {
-    /// The first write since the last look was at most `blind_for` ago, had we been woken at once.
-    fn look(&mut self, blind_for: u64) -> Option<()> {
+    /// Nothing was written between the last look and `quiet_until`, unless the file says so.
+    fn look(&mut self, quiet_until: u64) -> Option<()> {
         let (before, about, now) = (kernel::now(), self.file.metadata().ok()?, kernel::now());
         // On a busy machine we come late, and the file knows better.
         let modified =
             now.saturating_sub(about.modified().ok()?.elapsed().unwrap_or_default().as_nanos() as u64);
-        let mut first = modified.min(now.saturating_sub(blind_for)).max(self.seen_at);
+        let mut first = modified.min(quiet_until).max(self.seen_at);
         let last = now.min(modified + CLOCK_TICK_NS).max(first);
         self.seen_at = before;
         if self.marks.len() >= MAX_MARKS {

@@ -196,11 +196,13 @@ impl Live {
         }
     }
 
-    /// Gives all records that are left, and what the user should know.
-    pub fn finish(&mut self) -> (Vec<u8>, Vec<String>) {
+    /// Gives all records that are left, and what the user should know. Another recording may follow, which is
+    /// told all names anew.
+    pub fn end_recording(&mut self) -> (Vec<u8>, Vec<String>) {
         let mut records = Vec::new();
         self.release_held(&mut records, true);
-        for watched in self.former.drain(..).chain(self.processes.drain().map(|(_, watched)| watched)) {
+        for watched in self.former.drain(..).chain(self.processes.values().cloned()) {
+            watched.borrow_mut().process.untell(&(0..u64::MAX));
             watched.borrow().notes().for_each(|note| add_note(&mut self.notes, note));
         }
         (records, std::mem::take(&mut self.notes))
@@ -277,7 +279,7 @@ impl Watched {
             return;
         }
         if let Some(jvm) = &mut self.process.jvm {
-            jvm.keep_up(&self.process.home, time, is_last || self.ended_at.is_some(), is_last);
+            jvm.keep_up(&self.process.home, time, self.ended_at.is_some(), is_last);
         }
         self.look_for_map();
         self.process.read_on();

@@ -191,7 +191,7 @@ impl Stream {
     /// For the end, when no more names of generated code are to be waited for.
     pub fn release_all(&mut self) -> io::Result<()> {
         self.pack()?;
-        let (records, notes) = self.jit.finish();
+        let (records, notes) = self.jit.end_recording();
         self.account.jit_notes = notes;
         self.writer.add(&records)
     }

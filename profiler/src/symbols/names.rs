@@ -55,7 +55,7 @@ impl Unnamed {
             Self::NoFile(Unavailable::Damaged) => "not a valid ELF file",
             Self::Generated => "code that was made at run time, with no file behind it",
             Self::NotInMap => {
-                "code that was made at run time, and is in no /tmp/perf-PID.map or jitdump; have its JIT write one"
+                "code that was made at run time, and that no /tmp/perf-PID.map or jitdump names for that moment"
             }
             Self::Unmapped => "addresses outside all recorded code",
             Self::KernelAddressesHidden => {

@@ -24,6 +24,8 @@ const PAUSE: [u64; 2] = [SECOND, 30 * SECOND];
 const PATIENCE: u64 = 5 * SECOND;
 /// A map says nothing of samples that are further from it.
 const REACH: u64 = PAUSE[1] + PATIENCE;
+/// One in so many new methods may take another's place before that counts as churn.
+const CHURN_DIVISOR: usize = 10;
 /// The times of files are coarse.
 const FILE_TIME_SLACK: Duration = Duration::from_millis(20);
 
@@ -31,6 +33,8 @@ struct Snapshot {
     /// It has all code that was there by then, and still is.
     time: u64,
     code: CodeMap,
+    /// Whether methods came and went so fast since the map before, that some may be in neither.
+    follows_churn: bool,
 }
 
 /// A map, and the pause that it has earned.
@@ -73,17 +77,18 @@ impl Snapshots {
         self.taken.back().is_some_and(|last| last.time >= time)
     }
 
-    /// Asks for a map, if a sample at `time` needs one and the pause is over, or it `is_final`.
-    pub fn keep_up(&mut self, home: &Home, time: u64, is_final: bool, waits: bool) {
-        if waits || self.asking.as_ref().is_some_and(JoinHandle::is_finished) {
+    /// Asks for a map, if a sample at `time` needs one and the pause is over. One that `has_ended` has its last
+    /// chance, and `is_urgent` ends the pause.
+    pub fn keep_up(&mut self, home: &Home, time: u64, has_ended: bool, is_urgent: bool) {
+        if is_urgent || self.asking.as_ref().is_some_and(JoinHandle::is_finished) {
             self.wait();
         }
-        let is_due = is_final || kernel::now() >= self.rests_until;
+        let is_due = has_ended || is_urgent || kernel::now() >= self.rests_until;
         if !is_due || self.is_over || !self.is_open() || self.covers(time) {
             return;
         }
         let (Some(mut jvm), home) = (self.jvm.take(), home.clone()) else { return };
-        self.is_over = is_final;
+        self.is_over = has_ended;
         let ask = move || {
             let answer = take(&mut jvm, &home, time);
             (jvm, answer)
@@ -100,7 +105,8 @@ impl Snapshots {
         true
     }
 
-    fn add(&mut self, snapshot: Snapshot, pause: u64) {
+    fn add(&mut self, mut snapshot: Snapshot, pause: u64) {
+        snapshot.follows_churn = self.taken.back().is_some_and(|last| is_churn(&last.code, &snapshot.code));
         self.rests_until = snapshot.time + pause;
         self.taken.push_back(snapshot);
     }
@@ -124,7 +130,10 @@ impl Snapshots {
 
     pub fn find(&self, address: u64) -> Option<&Piece> {
         let maps = self.around.map(|time| self.taken.iter().find(|snapshot| Some(snapshot.time) == time));
-        agreed(maps.map(|snapshot| snapshot.map(|snapshot| &snapshot.code)), address)
+        let needs_both = maps[1].or(maps[0])?.follows_churn;
+        agreed(maps.map(|snapshot| snapshot.map(|snapshot| &snapshot.code)), address).filter(|_| {
+            !needs_both || maps.iter().flatten().all(|snapshot| snapshot.code.find(address).is_some())
+        })
     }
 
     pub fn notes(&self, has_unnamed_frames: bool) -> impl Iterator<Item = String> {
@@ -152,6 +161,13 @@ fn agreed(maps: [Option<&CodeMap>; 2], address: u64) -> Option<&Piece> {
     others.all(|other| other.function == found.function).then_some(found)
 }
 
+/// Whether much of the new code lies where other code was.
+fn is_churn(before: &CodeMap, after: &CodeMap) -> bool {
+    let new = after.pieces().filter(|&piece| before.find(piece.addresses.start) != Some(piece));
+    let reuses: Vec<bool> = new.map(|piece| before.overlapping(&piece.addresses).next().is_some()).collect();
+    reuses.iter().filter(|&&reuses| reuses).count() * CHURN_DIVISOR > reuses.len()
+}
+
 /// A map for the samples up to `needed`.
 fn take(jvm: &mut Jvm, home: &Home, needed: u64) -> Answer {
     let time = kernel::now();
@@ -164,7 +180,10 @@ fn take(jvm: &mut Jvm, home: &Home, needed: u64) -> Answer {
         };
         file.filter(is_recent).map(|file| (PerfMap::read_all(file), Duration::ZERO)).ok_or(failure)
     })?;
-    Ok((Snapshot { time, code }, ((took * PAUSE_FACTOR).as_nanos() as u64).clamp(PAUSE[0], PAUSE[1])))
+    Ok((
+        Snapshot { time, code, follows_churn: false },
+        ((took * PAUSE_FACTOR).as_nanos() as u64).clamp(PAUSE[0], PAUSE[1]),
+    ))
 }
 
 #[test]
@@ -181,5 +200,6 @@ fn code_that_was_replaced_between_two_maps_has_no_name() {
     let name =
         |address| agreed([Some(&before), Some(&after)], address).map(|piece| piece.function.name.to_vec());
     let expected = [Some("stays"), Some("freed"), Some("compiled"), None, None, None];
+    assert!(is_churn(&before, &after) && !is_churn(&map(&[(0, 8, "stays")]), &after));
     assert_eq!([1, 11, 21, 31, 35, 41].map(name), expected.map(|name| name.map(Vec::from)));
 }
