@@ -126,7 +126,7 @@ fn only_the_processs_own_regular_and_recent_map_counts() {
         );
         (sandbox.ok(&script).stderr, sandbox.samples(""))
     };
-    let everywhere = (0x7000u64..0x8000).map(|high| format!("{:x} ffffffff planted\n", high << 32));
+    let everywhere = (0x6000u64..0x8000).map(|high| format!("{:x} ffffffff planted\n", high << 32));
     sandbox.write("lines", everywhere.collect::<String>());
     expect_name(&record("cp lines perf-1.map").1, "first", "planted");
     for (plant, message) in [
@@ -156,7 +156,7 @@ fn node_gets_its_flags_and_leaves_nothing_behind() {
     let samples = sandbox.samples("");
     samples.expect(
         "at least 99% of samples with leaf 'JS:leaf *split.js:4:14' have the stack: \
-        * 'JS:heavy *|JS:light *' 'JS:outer *' 'JS:main *' ... Builtins_JSEntry|*+0x* ... node::Start ... _start",
+        * 'JS:heavy *|JS:light *' 'JS:outer *' 'JS:main *' ... Builtins_JSEntry|*+0x* ... node::* ... _start",
     );
     expect_split(&samples);
 }

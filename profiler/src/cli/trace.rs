@@ -83,7 +83,7 @@ pub struct Trace {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     /// Show the tracepoints and probes of this recording instead
-    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["command", "event", "exec", "all_cpus", "cgroup", "uid", "call_graph", "syscalls", "no_syscalls", "delay", "mmap_pages", "tree"])]
+    #[arg(short, long, value_name = "FILE", conflicts_with_all = ["command", "event", "exec", "all_cpus", "cgroup", "uid", "call_graph", "no_runtime_flags", "no_jvm_attach", "syscalls", "no_syscalls", "delay", "mmap_pages", "tree"])]
     input: Option<PathBuf>,
     /// Start only after this many milliseconds
     #[arg(short = 'D', long, value_name = "MS")]

@@ -64,7 +64,8 @@ impl Growth {
     pub fn take_marks(&self) -> VecDeque<Mark> {
         let Ok(mut files) = self.watcher.files.lock() else { return VecDeque::new() };
         let take = |watched: &mut Watched| {
-            watched.look(0);
+            // Of an earlier write, the thread would have heard by now.
+            watched.look(kernel::now().saturating_sub(2 * CLOCK_TICK_NS));
             std::mem::take(&mut watched.marks)
         };
         files.get_mut(&self.watch).map(take).unwrap_or_default()
