@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::code::NamedCode;
 use super::cursor::{Cursor, Put};
 use super::record::{FileId, kind, put_record};
 
@@ -13,6 +14,7 @@ const LOCK: u16 = 3;
 const CGROUP: u16 = 4;
 const FORMATS: u16 = 5;
 const PYTHON_FUNCTION: u16 = 6;
+const CODE: u16 = 8;
 
 /// Longer names are not embedded. With this limit, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 32 << 10;
@@ -82,6 +84,7 @@ pub enum Extension<'a> {
         file: &'a [u8],
         name: &'a [u8],
     },
+    Code(NamedCode<'a>),
     /// From a later version of prof.
     Unknown,
 }
@@ -89,6 +92,12 @@ pub enum Extension<'a> {
 impl<'a> Extension<'a> {
     pub(super) fn is_ours(body: Cursor) -> bool {
         body.rest.starts_with(MAGIC)
+    }
+
+    /// Most have none, and so come before the samples around them.
+    pub(super) fn time_of(mut body: Cursor) -> Option<u64> {
+        (body.bytes(MAGIC.len())? == MAGIC && (body.u16()?, body.u16()?) == (VERSION, CODE))
+            .then(|| body.u64())?
     }
 
     pub(super) fn parse(mut body: Cursor<'a>) -> Option<Self> {
@@ -122,6 +131,7 @@ impl<'a> Extension<'a> {
                 file: body.counted_string()?,
                 name: body.counted_string()?,
             },
+            (VERSION, CODE) => Self::Code(NamedCode::parse(body)?),
             _ => Self::Unknown,
         })
     }
@@ -160,6 +170,7 @@ impl<'a> Extension<'a> {
             Self::PythonFunction { number, file, name } => put_extension(out, PYTHON_FUNCTION, |out| {
                 _ = out.put(u64::from(*number)).put_counted_string(file).put_counted_string(name)
             }),
+            Self::Code(code) => put_extension(out, CODE, |out| code.write(out)),
             Self::Unknown => {}
         }
     }

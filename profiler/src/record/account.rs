@@ -31,6 +31,8 @@ pub struct Account {
     pub dropped_waits: u64,
     pub dropped_time: Duration,
     pub python: Lacks,
+    /// Why generated code has no names, and what would help.
+    pub jit_notes: Vec<String>,
 }
 
 impl Account {
@@ -105,7 +107,12 @@ impl Account {
                 )
             }),
         ];
-        unsampled.into_iter().chain(others.into_iter().flatten()).chain(self.python.notes()).collect()
+        unsampled
+            .into_iter()
+            .chain(others.into_iter().flatten())
+            .chain(self.python.notes())
+            .chain(self.jit_notes.clone())
+            .collect()
     }
 }
 
