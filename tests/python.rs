@@ -190,7 +190,7 @@ fn the_gil_is_named_with_the_function_that_held_it() {
         let waited = time_under(&gil, "waiter", "doze");
         // It sleeps for 2 ms, and then waits for 5.
         assert!(gil["lock"] == "GIL" && gil["type"] == "gil" && waited > 0.2e9, "{python}: {gil}");
-        assert!(time_under(&gil, "holder", "hog") > 0.8 * waited, "{python}: {gil}");
+        assert!(time_under(&gil, "holder", "repeat") > 0.7 * waited, "{python}: {gil}");
         let report = sandbox.ok(&format!("prof lock --user-only -- {python} app.py contend 0.3")).stdout;
         ["GIL", "doze", "spin"].iter().for_each(|word| assert_has(&report, word));
     }

@@ -9,33 +9,15 @@ use profiler_common::ring::{Detail, Head, PT_REGS_WORDS, Sample, StackPage, even
 use profiler_common::rule::register;
 use profiler_common::step::{End, pt_regs_index};
 
+use super::Status;
+
 const MAX_PAGES: usize = 32;
-
-/// What /proc says of a thread.
-pub struct Status {
-    /// In its own pid namespace.
-    pub own_tid: u32,
-    /// How often it has left a CPU.
-    pub switches: u64,
-}
-
-impl Status {
-    pub fn of(tid: u32) -> Option<Self> {
-        // Its name need not be UTF-8.
-        let text = String::from_utf8_lossy(&std::fs::read(format!("/proc/{tid}/status")).ok()?).into_owned();
-        let last = |key: &str| {
-            text.split_once(key)?.1.lines().next()?.split_whitespace().last()?.parse::<u64>().ok()
-        };
-        let switches = last("\nvoluntary_ctxt_switches:")? + last("\nnonvoluntary_ctxt_switches:")?;
-        Some(Self { own_tid: last("\nNSpid:").map_or(tid, |own| own as u32), switches })
-    }
-}
 
 /// Gives nothing for a thread that is running, or that ran while it was read.
 pub fn describe(pid: u32, tid: u32, time: u64) -> Option<Vec<Vec<u8>>> {
     // The system call's number, its six arguments, the stack pointer and the instruction pointer.
     let state = || std::fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall")).ok();
-    let (switches, before) = (Status::of(tid)?.switches, state()?);
+    let (switches, before) = (Status::of(tid)?.switches(), state()?);
     let (number, rest) = before.split_once(' ')?;
     let fields: Vec<u64> = rest
         .split_whitespace()

@@ -13,28 +13,10 @@ use rustix::fs::{AtFlags, Mode, OFlags};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::binary::Root;
-use crate::capture::kernel;
+use crate::capture::{Status, kernel};
 
 /// Some file systems keep only whole seconds.
 const TIME_SLACK: Duration = Duration::from_secs(1);
-
-/// /proc/PID/status, whose first line need not be UTF-8.
-pub struct Status(String);
-
-impl Status {
-    pub fn of(tid: u32) -> Option<Self> {
-        Some(Self(String::from_utf8_lossy(&std::fs::read(format!("/proc/{tid}/status")).ok()?).into_owned()))
-    }
-
-    pub fn words(&self, field: &str) -> impl Iterator<Item = &str> {
-        let line = self.0.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-        line.unwrap_or_default().split_whitespace()
-    }
-
-    fn numbers(&self, field: &str) -> Vec<u32> {
-        self.words(field).flat_map(str::parse).collect()
-    }
-}
 
 #[derive(Clone)]
 pub struct Home {

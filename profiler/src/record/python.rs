@@ -10,8 +10,7 @@ use profiler_common::step::End;
 
 use super::files::MappedFile;
 use super::stream::Stack;
-use crate::capture::KernelPythons;
-use crate::capture::sleeper::Status;
+use crate::capture::{KernelPythons, Status};
 use crate::machine::Mapping;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::python::PythonFrame;
@@ -135,9 +134,10 @@ impl Pythons {
     /// Walks a thread that slept before tracing began, if it has been switched `switches` times even afterwards.
     pub fn add_sleeper(&mut self, origin: &Origin, switches: u64) {
         let Some(python) = self.processes.get(&origin.pid).map(|loaded| loaded.interpreter) else { return };
-        let Some(status) = Status::of(origin.tid) else { return };
-        self.frames = walk_sleeping(&python, origin.tid, status.own_tid, |record| self.add_code(record));
-        if Status::of(origin.tid).is_some_and(|status| status.switches == switches) {
+        let own_tid =
+            Status::of(origin.tid).and_then(|status| status.numbers("NSpid").pop()).unwrap_or(origin.tid);
+        self.frames = walk_sleeping(&python, origin.tid, own_tid, |record| self.add_code(record));
+        if Status::of(origin.tid).is_some_and(|status| status.switches() == switches) {
             self.walked = (origin.time, origin.tid);
         }
     }

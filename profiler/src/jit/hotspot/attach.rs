@@ -17,8 +17,9 @@ use socket2::{Domain, SockAddr, Socket, Type};
 use super::FIRST_WITH_MAPS;
 use super::flags::{Exports, Flags};
 use crate::binary::Elf;
+use crate::capture::Status;
 use crate::jit::code_map::CodeMap;
-use crate::jit::home::{Home, Status, path_of};
+use crate::jit::home::{Home, path_of};
 use crate::jit::perf_map::PerfMap;
 use crate::machine::{ImageId, Machine};
 
