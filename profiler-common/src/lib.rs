@@ -4,7 +4,9 @@
 
 #![no_std]
 
+pub mod cpu;
 pub mod fetch;
+mod go;
 pub mod maps;
 pub mod ring;
 pub mod rule;
@@ -15,4 +17,5 @@ pub mod table;
 pub const MAX_USER_FRAMES: usize = 1024;
 /// The most kernel frames that a stack holds: the default of `kernel.perf_event_max_stack`.
 pub const MAX_KERNEL_FRAMES: usize = 127;
+/// The smallest that a kernel has.
 pub const PAGE_SIZE: usize = 4096;

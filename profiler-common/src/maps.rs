@@ -28,6 +28,8 @@ pub struct Settings {
     pub machines: u32,
     pub shared_scratch: u32,
     pub first_shared_scratch: u32,
+    /// See [`Thread::address_mask`](crate::step::Thread::address_mask).
+    pub address_mask: u64,
     /// The ids of cgroups, and then zeros.
     pub cgroups: [u64; MAX_CGROUPS],
 }
@@ -67,7 +69,7 @@ pub struct KernelOffsets {
     pub task_start_time: u32,
     pub task_self_exec_id: u32,
     pub task_thread_pid: u32,
-    pub task_fsbase: u32,
+    pub task_thread_pointer: u32,
     pub mm_start_code: u32,
     pub mm_start_stack: u32,
     pub pid_level: u32,
@@ -75,6 +77,7 @@ pub struct KernelOffsets {
     pub event_sig_data: u32,
     pub task_pid: u32,
     pub task_flags: u32,
+    /// Only on x86-64.
     pub task_status: u32,
     pub task_stack: u32,
     pub task_sighand: u32,

@@ -3,12 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::PAGE_SIZE;
+use crate::cpu::native::PT_REGS_WORDS;
 
 /// The values of [`Head::kind`].
 pub mod kind {
     /// A [`super::Sample`], its kernel frames, and its user frames.
     pub const UNWOUND: u32 = 0;
-    /// A [`super::Sample`], its kernel frames, and the user's `pt_regs`. Its pages came before it.
+    /// A [`super::Sample`], its kernel frames, and a [`super::Copied`]. Its pages came before it.
     pub const COPIED: u32 = 1;
     /// A [`super::StackPage`].
     pub const STACK_PAGE: u32 = 2;
@@ -60,19 +61,14 @@ pub mod contention {
     }
 }
 
-/// Numbers on x86-64.
+/// The numbers of system calls. Recent ones are the same on all CPUs.
 pub mod syscall {
-    pub const FCNTL: i64 = 72;
-    pub const FLOCK: i64 = 73;
-    pub const FUTEX: i64 = 202;
+    pub use crate::cpu::native::syscall::*;
+
     pub const FUTEX_WAITV: i64 = 449;
     pub const FUTEX_WAKE: i64 = 454;
     pub const FUTEX_WAIT: i64 = 455;
     pub const FUTEX_REQUEUE: i64 = 456;
-    const SEMOP: i64 = 65;
-    const SEMTIMEDOP: i64 = 220;
-    const EPOLL_WAIT: i64 = 232;
-    const EPOLL_PWAIT: i64 = 281;
 
     /// The calls in which the locks that prof knows wait. PostgreSQL's use semaphores and epoll.
     #[inline(always)]
@@ -94,9 +90,6 @@ pub mod futex {
     pub const COMMAND: u32 = 0x7f;
     pub const PRIVATE: u32 = 0x80;
 }
-
-/// The number of words in `struct pt_regs`.
-pub const PT_REGS_WORDS: usize = 21;
 
 /// Starts each record. The pages of a stack copy have the time and thread of their sample.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -123,6 +116,16 @@ pub struct Sample {
     pub identity: u64,
     /// The [`Process::salt`](crate::maps::Process::salt) under which the stack was unwound.
     pub salt: u64,
+}
+
+/// What stands in place of the user frames when the stack was copied.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Copied {
+    /// The user's `pt_regs`.
+    pub registers: [u64; PT_REGS_WORDS],
+    /// The code at which the kernel's own walk stopped. That may be on another stack than the one copied.
+    pub stopped_at: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

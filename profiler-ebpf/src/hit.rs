@@ -9,6 +9,7 @@ use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{bpf_get_attach_cookie, bpf_ringbuf_output};
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
+use profiler_common::cpu::native::{pt_regs_index, register};
 use profiler_common::fetch::{COMPAT_SYSCALL, Machine, NAME_OFFSET, SYSCALL_SLOTS, UNKNOWN_SYSCALL, site};
 use profiler_common::ring::{Head, Hit, event, kind};
 
@@ -18,7 +19,7 @@ use crate::task::{Task, peek};
 use crate::verifier::{Flow, forget_memory, opaque, repeat};
 use crate::{record, target};
 
-const PT_REGS_IP: u64 = 16 * 8;
+const PT_REGS_IP: u64 = pt_regs_index(register::IP) as u64 * 8;
 
 // aya's macros for the next three return 0 whatever happens. Here 1 lets the perf event count the hit.
 
@@ -169,6 +170,6 @@ extern "C" fn try_to_claim<const IS_SCRATCH: bool>(round: u32, search: &mut Sear
 #[inline(always)]
 fn release(claimed_at: *mut u64) {
     forget_memory();
-    // SAFETY: a word of a map value. x86-64 keeps stores in order.
-    unsafe { claimed_at.write_volatile(0) };
+    // SAFETY: a word of a map value.
+    unsafe { crate::cpu::clear_last(claimed_at) };
 }

@@ -7,6 +7,7 @@
 
 mod contention;
 mod copy;
+mod cpu;
 mod fetch;
 mod hit;
 mod maps;

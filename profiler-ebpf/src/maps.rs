@@ -4,7 +4,6 @@ use aya_ebpf::Global;
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
-use profiler_common::PAGE_SIZE;
 use profiler_common::fetch::{Instruction, Machine};
 use profiler_common::maps::{CHUNK_LINES, Counters, MAX_CHUNKS, Process, Settings, TableLine};
 
@@ -26,7 +25,8 @@ pub(crate) use setting;
 
 const MMAPABLE: usize = BPF_F_MMAPABLE as usize;
 
-pub type Ring = RingBuf<(), PAGE_SIZE>;
+/// Only a pattern for the real ones, of the largest size that a page has.
+pub type Ring = RingBuf<(), { 64 << 10 }>;
 
 /// A ring for each CPU: in an NMI, a shared ring only tries its lock, and drops the sample.
 #[btf_map]

@@ -7,7 +7,8 @@ use aya_ebpf::helpers::generated::{
     bpf_get_smp_processor_id, bpf_get_stack, bpf_ktime_get_ns, bpf_probe_read_kernel, bpf_ringbuf_output,
 };
 use profiler_common::MAX_KERNEL_FRAMES;
-use profiler_common::ring::{Head, PT_REGS_WORDS, Sample, kind};
+use profiler_common::cpu::native::PT_REGS_WORDS;
+use profiler_common::ring::{Head, Sample, kind};
 use profiler_common::step::End;
 
 use crate::copy;
@@ -123,7 +124,7 @@ impl Record {
         let Self { scratch, ring, task } = self;
         let registers = task.user_registers();
         let frame = match task.user_frame(registers) {
-            Ok(frame) => frame,
+            Ok((frame, cpu)) => scratch.begin_walk(frame, registers, cpu),
             Err(end) => {
                 scratch.sample.end = end as u8;
                 return false;
@@ -133,9 +134,7 @@ impl Record {
         scratch.first_user_word = scratch.used;
         // SAFETY: user space only ever replaces whole values, which the walk notices.
         match unsafe { PROCESSES.get(scratch.sample.pid) } {
-            Some(process) if process.identity == scratch.sample.identity => {
-                scratch.walk(process, frame, registers)
-            }
+            Some(process) if process.identity == scratch.sample.identity => scratch.walk(process),
             _ => {
                 scratch.push(frame.pc);
                 scratch.sample.end = End::NoMapping as u8;
@@ -158,7 +157,8 @@ impl Record {
         unsafe {
             bpf_probe_read_kernel(room.as_mut_ptr().cast(), size_of_val(room) as u32, registers.cast())
         };
-        scratch.used = (first + PT_REGS_WORDS) as u64;
+        scratch.words[first + PT_REGS_WORDS] = scratch.frame.pc;
+        scratch.used = (first + PT_REGS_WORDS + 1) as u64;
         scratch.sample.head.kind = kind::COPIED;
         true
     }

@@ -6,8 +6,8 @@ use aya_log_ebpf::debug;
 
 use crate::maps::setting;
 use crate::record::{self, Slot};
-use crate::target;
 use crate::task::peek;
+use crate::{cpu, target};
 
 /// The offset of `event` in `struct bpf_perf_event_data_kern`, after two other pointers.
 const CONTEXT_EVENT: u64 = 16;
@@ -28,9 +28,9 @@ pub fn sample(context: PerfEventContext) -> u32 {
     }
     record::write(Slot::Sample, event, |record| {
         let sample = &mut record.scratch.sample;
+        sample.ip = cpu::interrupted_address(&context);
         // SAFETY: the kernel's context, read a field at a time as it requires.
         unsafe {
-            sample.ip = (&raw const (*context.ctx).regs.rip).read_volatile();
             sample.period = (&raw const (*context.ctx).sample_period).read_volatile();
             sample.address = (&raw const (*context.ctx).addr).read_volatile();
         }

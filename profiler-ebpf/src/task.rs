@@ -6,22 +6,18 @@ use aya_ebpf::helpers::{
 };
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::{BtfTracePointContext, RawTracePointContext};
+use profiler_common::cpu::Cpu;
+use profiler_common::cpu::native::{self, PT_REGS_SYSCALL, pt_regs_index, register};
 use profiler_common::ring::{Detail, contention};
-use profiler_common::rule::register;
-use profiler_common::step::{End, Frame, pt_regs_index};
+use profiler_common::step::{End, Frame};
 
+use crate::cpu;
 use crate::maps::setting;
 
 /// The size of `struct upid`, and the offset of its namespace.
 const UPID_BYTES: u64 = 16;
 const UPID_NAMESPACE: u64 = 8;
-/// Places in `struct pt_regs`, in words.
-const PT_REGS_ARGUMENTS: [u32; 5] = [14, 13, 12, 7, 9];
-const PT_REGS_SYSCALL: u32 = 15;
-const PT_REGS_CS: usize = 17;
-const TS_COMPAT: u32 = 2;
 const PF_EXITING: u32 = 4;
-const USER32_CS: u16 = 0x23;
 
 /// The recorder's pid namespace: how deep it is nested, and its address.
 static mut NAMESPACE_LEVEL: u64 = 0;
@@ -46,7 +42,7 @@ pub fn peek<T: Default>(address: u64) -> T {
 
 /// Reads a field through a pointer whose type the verifier knows, which needs no helper call.
 #[inline(always)]
-fn field<T>(object: *const u8, offset: u32) -> T {
+pub fn field<T>(object: *const u8, offset: u32) -> T {
     // SAFETY: the verifier checks the access against BTF, and the JIT handles faults.
     unsafe { object.add(offset as usize).cast::<T>().read_volatile() }
 }
@@ -109,18 +105,19 @@ impl Task {
         unsafe { bpf_get_current_cgroup_id() }
     }
 
-    /// Negative outside a system call.
+    /// Negative outside a system call. Those of 32-bit code go by the numbers of 64-bit code.
     #[inline(always)]
     pub fn syscall(self) -> i64 {
-        field(self.user_registers(), PT_REGS_SYSCALL * 8)
+        let number = (field::<u32>(self.user_registers(), PT_REGS_SYSCALL as u32 * 8) as i32).into();
+        if self.is_in_compat_syscall() { native::from_compat_syscall(number) } else { number }
     }
 
     #[inline(always)]
     pub fn system_call(self) -> Detail {
-        let registers = self.user_registers();
-        let argument = |index: usize| field(registers, PT_REGS_ARGUMENTS[index] * 8);
+        let (registers, is_compat) = (self.user_registers(), self.is_in_compat_syscall());
+        let argument = |index| cpu::syscall_argument(registers, index, is_compat);
         Detail {
-            syscall: field(registers, PT_REGS_SYSCALL * 8),
+            syscall: self.syscall(),
             arguments: [argument(0), argument(1), argument(2)],
             ..Detail::default()
         }
@@ -128,7 +125,7 @@ impl Task {
 
     #[inline(always)]
     pub fn fifth_argument(self) -> u64 {
-        field(self.user_registers(), PT_REGS_ARGUMENTS[4] * 8)
+        cpu::syscall_argument(self.user_registers(), 4, self.is_in_compat_syscall())
     }
 
     /// The address and the number of the inode that an open descriptor leads to.
@@ -149,7 +146,7 @@ impl Task {
 
     #[inline(always)]
     pub fn is_in_compat_syscall(self) -> bool {
-        field::<u32>(self.0, setting!(offsets.task_status)) & TS_COMPAT != 0
+        cpu::is_in_compat_syscall(self.0, self.user_registers())
     }
 
     #[inline(always)]
@@ -199,7 +196,7 @@ impl Task {
     }
 
     #[inline(always)]
-    pub fn user_frame(self, registers: *const u8) -> Result<Frame, End> {
+    pub fn user_frame(self, registers: *const u8) -> Result<(Frame, Cpu), End> {
         let register = |number| field::<u64>(registers, pt_regs_index(number) as u32 * 8);
         let mm = self.mm();
         // Until `execve` has loaded the new program, the registers are still those of the old one.
@@ -209,22 +206,22 @@ impl Task {
         {
             return Err(End::NoUserStack);
         }
-        if field::<u16>(registers, PT_REGS_CS as u32 * 8) == USER32_CS {
-            return Err(End::UnsupportedAbi);
-        }
-        Ok(Frame::sampled(
-            register(register::IP),
-            register(register::SP),
-            register(register::FP),
-            register(register::BX),
-        ))
+        let cpu = native::cpu_in_mode(cpu::mode(registers)).ok_or(End::UnsupportedAbi)?;
+        let bx = register::BX.map_or(0, register);
+        Ok((Frame::sampled(register(register::IP), register(register::SP), register(register::FP), bx), cpu))
+    }
+
+    /// The base of the thread's own variables.
+    #[inline(always)]
+    pub fn thread_pointer(self) -> u64 {
+        field(self.0, setting!(offsets.task_thread_pointer))
     }
 
     /// Where this thread's stack may end: the first thread's at its arguments, and the others' at
     /// their thread control block.
     #[inline(always)]
     pub fn stack_tops(self) -> [u64; 2] {
-        [field(self.mm(), setting!(offsets.mm_start_stack)), field(self.0, setting!(offsets.task_fsbase))]
+        [field(self.mm(), setting!(offsets.mm_start_stack)), self.thread_pointer()]
     }
 
     #[inline(always)]

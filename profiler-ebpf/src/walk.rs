@@ -4,13 +4,15 @@
 //! read a page at a time into a window. Frames that both can serve take a tight loop with no calls.
 
 use aya_ebpf::helpers::generated::bpf_probe_read_user;
+use profiler_common::cpu::{Cpu, native};
 use profiler_common::maps::{CHUNK_WORDS, MAX_MAPPINGS, Mapping, Process};
 use profiler_common::ring::{DETAIL_WORDS, Detail, Sample};
 use profiler_common::rule::{Rule, TOP_WORDS};
-use profiler_common::step::{End, Frame, Thread, pt_regs_index};
+use profiler_common::step::{End, Frame, Thread};
 use profiler_common::table::{Words, find_rule};
 use profiler_common::{MAX_KERNEL_FRAMES, MAX_USER_FRAMES, PAGE_SIZE};
 
+use crate::cpu;
 use crate::maps::TABLES;
 use crate::task::peek;
 use crate::verifier::{Flow, forget_memory, opaque, repeat};
@@ -33,8 +35,8 @@ pub struct Scratch {
     pub used: u64,
     limit: u64,
     pub first_user_word: u64,
-    frame: Frame,
-    registers: u64,
+    pub frame: Frame,
+    thread: Live,
     /// The record under construction: this and `words`.
     pub sample: Sample,
     pub words: [u64; MAX_WORDS + RUN as usize],
@@ -57,18 +59,18 @@ struct CachedRule {
 #[repr(C, align(64))]
 struct Window {
     bytes: [u8; 2 * PAGE_SIZE + TOP_BYTES as usize],
-    /// The CFAs from `first` on, and less than `count` above it, have their top words here.
+    /// The anchors from `first` on, and less than `count` above it, have their top words here.
     first: u64,
     count: u64,
 }
 
 impl Window {
-    /// Moves the window over the frame with this CFA, and its callers in the same page.
+    /// Moves the window over the frame with this anchor, and its callers in the same page.
     #[inline(always)]
-    fn cover(&mut self, cfa: u64) {
+    fn cover(&mut self, anchor: u64) {
         // Whole cache lines copy faster.
-        let first = cfa & !63;
-        let above = opaque(cfa.wrapping_neg()) % PAGE_SIZE as u64 + opaque(cfa) % 64;
+        let first = anchor & !63;
+        let above = opaque(anchor.wrapping_neg()) % PAGE_SIZE as u64 + opaque(anchor) % 64;
         let (length, start) = ((above + TOP_BYTES) as u32, first.wrapping_sub(TOP_BYTES));
         // SAFETY: `length` is less than the size of `bytes`, and the helper checks the source.
         let failed = unsafe { bpf_probe_read_user(self.bytes.as_mut_ptr().cast(), length, start as _) };
@@ -77,26 +79,52 @@ impl Window {
     }
 
     #[inline(always)]
-    fn top(&self, cfa: u64) -> Option<&[u64; TOP_WORDS]> {
-        let offset = Some(cfa.wrapping_sub(self.first)).filter(|&offset| offset < self.count)?;
-        // SAFETY: within `bytes`, and x86-64 reads words at any alignment.
+    fn top(&self, anchor: u64) -> Option<&[u64; TOP_WORDS]> {
+        let offset = Some(anchor.wrapping_sub(self.first)).filter(|&offset| offset < self.count)?;
+        // SAFETY: within `bytes`, and our CPUs read words at any alignment.
         Some(unsafe { &*self.bytes.as_ptr().add(opaque(offset) as usize % (2 * PAGE_SIZE)).cast() })
     }
 }
 
-/// The thread itself, by the address of its `pt_regs`.
-struct Live(u64);
+/// The thread itself.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Live {
+    /// The address of its `pt_regs`.
+    registers: u64,
+    /// Non-zero for a 32-bit program.
+    is_narrow: u64,
+}
+
+impl Live {
+    /// Only code of the kernel's own width has plain rules, and they need no registers.
+    const FOR_PLAIN_RULES: Self = Self { registers: 0, is_narrow: 0 };
+}
 
 impl Thread for Live {
     #[inline(always)]
+    fn cpu(&self) -> Cpu {
+        cpu::walked(self.is_narrow == 0)
+    }
+
+    #[inline(always)]
+    fn address_mask(&self) -> u64 {
+        cpu::address_mask()
+    }
+
+    #[inline(always)]
     fn read(&self, address: u64) -> Option<u64> {
-        // SAFETY: the helper checks the address.
-        unsafe { aya_ebpf::helpers::bpf_probe_read_user(address as *const u64) }.ok()
+        let mut word = 0u64;
+        // SAFETY: a word is no larger than that, and the helper checks the address.
+        let failed = unsafe {
+            bpf_probe_read_user((&raw mut word).cast(), self.cpu().word_bytes() as u32, address as _)
+        };
+        (failed == 0).then_some(word)
     }
 
     #[inline(always)]
     fn register(&self, number: u8) -> Option<u64> {
-        Some(peek(self.0 + pt_regs_index(number) as u64 * 8))
+        Some(peek(self.registers + native::pt_regs_index(number) as u64 * 8))
     }
 }
 
@@ -118,11 +146,17 @@ struct Walk<'a> {
 }
 
 impl Scratch {
+    /// Notes where [`Self::walk`] is to start, and gives that back.
+    #[inline(always)]
+    pub fn begin_walk(&mut self, frame: Frame, registers: *const u8, cpu: Cpu) -> Frame {
+        self.thread = Live { registers: registers as u64, is_narrow: (cpu != native::CPU).into() };
+        self.frame = frame;
+        frame
+    }
+
     /// Appends the user frames to `words`, and notes in `sample` how they ended.
     #[inline(always)]
-    pub fn walk(&mut self, process: &Process, frame: Frame, registers: *const u8) {
-        self.frame = frame;
-        self.registers = registers as u64;
+    pub fn walk(&mut self, process: &Process) {
         self.limit = self.used + MAX_USER_FRAMES as u64;
         self.window.count = 0;
         self.sample.salt = process.salt;
@@ -179,17 +213,21 @@ impl Scratch {
             self.push(address);
         }
         if rule.is_plain() {
-            let cfa = self.frame.plain_cfa(rule);
-            if self.window.top(cfa).is_none() {
-                self.window.cover(cfa);
+            let anchor = self.frame.plain_anchor(rule, native::CPU);
+            if self.window.top(anchor).is_none() {
+                self.window.cover(anchor);
             }
-            if let Some(caller) = self.window.top(cfa).and_then(|top| self.frame.plain_caller(rule, cfa, top))
+            if let Some(caller) = self
+                .window
+                .top(anchor)
+                .and_then(|top| self.frame.plain_caller(rule, anchor, top, &Live::FOR_PLAIN_RULES))
             {
                 self.frame = caller;
                 return Ok(());
             }
         }
-        self.frame = self.frame.caller(rule, &Live(self.registers))?;
+        let thread = self.thread;
+        self.frame = self.frame.caller(rule, &thread)?;
         Ok(())
     }
 
@@ -203,9 +241,13 @@ impl Scratch {
         let mut steps = 0;
         while steps < RUN {
             let rule = Rule(opaque(self.cached_rule(frame.pc ^ salt).0));
-            let cfa = frame.plain_cfa(rule);
-            let top = self.window.top(cfa).filter(|_| rule.is_plain());
-            let Some(caller) = top.and_then(|top| frame.plain_caller(rule, cfa, top)) else { break };
+            let anchor = frame.plain_anchor(rule, native::CPU);
+            let top = self.window.top(anchor).filter(|_| rule.is_plain());
+            let Some(caller) =
+                top.and_then(|top| frame.plain_caller(rule, anchor, top, &Live::FOR_PLAIN_RULES))
+            else {
+                break;
+            };
             self.words[(used + steps) as usize] = frame.pc;
             frame = caller;
             steps += 1;

@@ -7,6 +7,7 @@ mod browser;
 mod capture;
 pub mod cli;
 mod convert;
+mod cpu;
 mod export;
 mod fetch;
 #[doc(hidden)]

@@ -112,7 +112,7 @@ fn cause(end: End) -> String {
         End::CopyEnded => "at the end of the stack's copy",
         End::MappingReplaced => "in code that had just been replaced",
         End::RingFull => "with no room in the ring for the stack's copy",
-        End::UnsupportedAbi => "in a process that is not x86-64",
+        End::UnsupportedAbi => "in code of a CPU that prof cannot unwind",
         End::Root | End::NoUserStack | End::Unchecked => "not cut",
     }
     .to_owned()

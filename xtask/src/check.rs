@@ -117,7 +117,9 @@ fn integration_tests(sh: &Shell) -> Result<PathBuf> {
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
     cmd!(sh, "cargo clippy --locked --all-targets -- -D warnings").run()?;
-    ebpf::cargo(sh, "clippy")?.args(["--", "-D", "warnings"]).run()?;
+    for cpu in dist::CPUS {
+        ebpf::cargo(sh, "clippy", cpu)?.args(["--", "-D", "warnings"]).run()?;
+    }
     packages::install(sh, &["shellcheck", "g++", "golang-go", "systemtap-sdt-dev", "flake8", "mypy"])?;
     let files = |pattern: &str| {
         cmd!(sh, "git ls-files {pattern}")

@@ -1,4 +1,4 @@
-//! Builds the BPF object, which is committed so that prof builds with stable Rust alone.
+//! Builds the BPF objects, one for each CPU, which are committed so that prof builds with stable Rust alone.
 
 use std::path::PathBuf;
 
@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 use xshell::{Cmd, Shell, cmd};
 
+use crate::dist::CPUS;
 use crate::{packages, root, tool_cache};
 
 // Other versions give other bytes.
@@ -13,32 +14,36 @@ const RUST: &str = "1.95.0";
 const BPF_LINKER: &str = "0.13.0";
 const LLVM_BIN: &str = "/usr/lib/llvm-22/bin";
 
-const OBJECT: &str = "profiler/bpf/x86_64.o";
 const SOURCE_HASH: &str = "profiler/bpf/source.sha256";
 
 pub fn build(sh: &Shell, check: bool) -> Result<()> {
-    cargo(sh, "build")?.run()?;
-    let built = "target/bpfel-unknown-none/bpf/profiler-ebpf";
-    // Loading needs only BTF.
-    cmd!(sh, "{LLVM_BIN}/llvm-objcopy --strip-debug {built} {built}.o").quiet().run()?;
-    let object = sh.read_binary_file(format!("{built}.o"))?;
-    if check {
-        ensure!(object == sh.read_binary_file(OBJECT)?, "{OBJECT} is stale: run `cargo xtask build-ebpf`");
-        return Ok(());
+    for cpu in CPUS {
+        cargo(sh, "build", cpu)?.run()?;
+        let built = "target/bpfel-unknown-none/bpf/profiler-ebpf";
+        // Loading needs only BTF.
+        cmd!(sh, "{LLVM_BIN}/llvm-objcopy --strip-debug {built} {built}.o").quiet().run()?;
+        let (object, committed) =
+            (sh.read_binary_file(format!("{built}.o"))?, format!("profiler/bpf/{cpu}.o"));
+        if check {
+            ensure!(
+                object == sh.read_binary_file(&committed)?,
+                "{committed} is stale: run `cargo xtask build-ebpf`"
+            );
+        } else {
+            sh.write_file(committed, object)?;
+        }
     }
-    sh.write_file(OBJECT, object)?;
-    Ok(sh.write_file(SOURCE_HASH, source_hash()?)?)
+    if check { Ok(()) } else { Ok(sh.write_file(SOURCE_HASH, source_hash()?)?) }
 }
 
 /// A cargo command for the BPF crate, with its toolchain installed.
-pub fn cargo<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
+pub fn cargo<'a>(sh: &'a Shell, verb: &str, cpu: &str) -> Result<Cmd<'a>> {
     let version = cmd!(sh, "rustc --version").read()?;
     ensure!(version.contains(RUST), "the BPF object is built with Rust {RUST}, not with {version}");
     let linker = install_linker(sh)?;
     let sysroot = install_rust_source(sh)?;
 
     let mut flags = vec![
-        "--cfg=bpf_target_arch=\"x86_64\"".to_owned(),
         "-Clink-arg=--btf".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
         format!("-Clinker={}", linker.display()),
@@ -54,6 +59,8 @@ pub fn cargo<'a>(sh: &'a Shell, verb: &str) -> Result<Cmd<'a>> {
         sh,
         "cargo {verb} --package profiler-ebpf --profile bpf --target bpfel-unknown-none -Zbuild-std=core"
     )
+    .args(["--features", cpu])
+    .env("AYA_BPF_TARGET_ARCH", cpu)
     .env("RUSTC_BOOTSTRAP", "1")
     .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f")))
 }
@@ -72,7 +79,7 @@ fn install_linker(sh: &Shell) -> Result<PathBuf> {
 }
 
 /// Makes sure that the standard library's source is in the sysroot, and returns the sysroot.
-fn install_rust_source(sh: &Shell) -> Result<PathBuf> {
+pub fn install_rust_source(sh: &Shell) -> Result<PathBuf> {
     let sysroot = PathBuf::from(cmd!(sh, "rustc --print sysroot").read()?);
     let sources = sysroot.join("lib/rustlib/src");
     if sources.join("rust/library/core").exists() || cmd!(sh, "rustup component add rust-src").run().is_ok() {
@@ -93,7 +100,8 @@ fn source_hash() -> Result<String> {
     let mut hash = Sha256::new();
     for package in ["profiler-common", "profiler-ebpf"] {
         let folder = root().join(package);
-        for file in sh.read_dir(folder.join("src"))?.into_iter().chain([folder.join("Cargo.toml")]) {
+        let sources = [sh.read_dir(folder.join("src"))?, sh.read_dir(folder.join("src/cpu"))?].concat();
+        for file in sources.into_iter().filter(|path| path.is_file()).chain([folder.join("Cargo.toml")]) {
             hash.update(sh.read_binary_file(file)?);
         }
     }

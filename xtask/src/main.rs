@@ -41,8 +41,12 @@ enum Task {
         sections: Vec<String>,
     },
     /// Build target/dist/prof, which is fully static
-    Dist,
-    /// Rebuild the committed BPF object
+    Dist {
+        /// Build for this CPU. For the other one, the file is prof-CPU
+        #[arg(long, value_parser = dist::CPUS, default_value = dist::OWN_CPU)]
+        cpu: String,
+    },
+    /// Rebuild the committed BPF objects
     BuildEbpf {
         /// Fail if the result differs from the committed object, and change nothing
         #[arg(long)]
@@ -61,7 +65,7 @@ fn main() -> Result<()> {
         }
         Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
         Task::Bench { sections } => bench::run(&sh, &sections),
-        Task::Dist => dist::build(&sh).map(|program| println!("{}", program.display())),
+        Task::Dist { cpu } => dist::build_for(&sh, &cpu).map(|program| println!("{}", program.display())),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

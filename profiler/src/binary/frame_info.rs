@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use gimli::{
-    BaseAddresses, CieOrFde, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry, RunTimeEndian,
-    UnwindSection,
+    BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry,
+    RunTimeEndian, UnwindSection, Vendor,
 };
 use hashbrown::HashMap;
 use object::elf::PT_GNU_EH_FRAME;
 use object::read::elf::ProgramHeader;
-use object::{Object, ObjectSection, ObjectSegment};
+use object::{Architecture, Object, ObjectSection, ObjectSegment};
 
 pub type Slice<'a> = EndianSlice<'a, RunTimeEndian>;
 pub type Fde<'a> = FrameDescriptionEntry<Slice<'a>>;
@@ -22,6 +22,19 @@ pub fn address_size(object: &object::File) -> u8 {
     if object.is_64() { 8 } else { 4 }
 }
 
+/// arm64 has an instruction of its own there, for pointer authentication.
+fn vendor(object: &object::File) -> Vendor {
+    if object.architecture() == Architecture::Aarch64 { Vendor::AArch64 } else { Vendor::Default }
+}
+
+/// `bytes` are that section, of this file or of its debug file.
+pub fn debug_frame<'a>(object: &object::File, bytes: &'a [u8]) -> DebugFrame<Slice<'a>> {
+    let mut section = DebugFrame::new(bytes, endian_of(object));
+    section.set_address_size(address_size(object));
+    section.set_vendor(vendor(object));
+    section
+}
+
 /// `.eh_frame`, and what its pointers are relative to.
 pub fn eh_frame<'a>(object: &object::File<'a>) -> Option<(EhFrame<Slice<'a>>, BaseAddresses)> {
     let by_section = object
@@ -30,6 +43,7 @@ pub fn eh_frame<'a>(object: &object::File<'a>) -> Option<(EhFrame<Slice<'a>>, Ba
     let (address, bytes) = by_section.or_else(|| eh_frame_by_segment(object))?;
     let mut section = EhFrame::new(bytes, endian_of(object));
     section.set_address_size(address_size(object));
+    section.set_vendor(vendor(object));
     let address_of = |name| object.section_by_name(name).map_or(0, |section| section.address());
     let bases = BaseAddresses::default()
         .set_eh_frame(address)

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::SystemTime;
@@ -234,4 +234,13 @@ pub fn own_vdso() -> Option<Elf> {
         std::slice::from_raw_parts(std::ptr::from_ref(header).cast(), size)
     };
     Elf::from_bytes(Bytes::from_static(image)).ok()
+}
+
+/// That of 32-bit processes is found only in one of them.
+pub fn vdso_in_process(tid: u32, addresses: Range<u64>) -> Option<Elf> {
+    const MAX_BYTES: u64 = 256 << 10;
+    let mut image = vec![0; addresses.end.saturating_sub(addresses.start).min(MAX_BYTES) as usize];
+    File::open(format!("/proc/{tid}/mem")).ok()?.read_exact_at(&mut image, addresses.start).ok()?;
+    // The process may have written anything there, and packed files have no place in memory.
+    Elf::from_bytes(Some(image).filter(|image| image.starts_with(b"\x7fELF\x01"))?.into()).ok()
 }

@@ -6,7 +6,7 @@ use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
-use profiler_common::PAGE_SIZE;
+use rustix::param::page_size;
 
 static SAW_TRUNCATION: AtomicBool = AtomicBool::new(false);
 
@@ -35,10 +35,10 @@ extern "C" fn on_bus_error(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut l
     SAW_TRUNCATION.store(true, Ordering::Relaxed);
     // SAFETY: the kernel passes a valid `info`, and the page that is replaced has no content to lose.
     unsafe {
-        let page = (*info).si_addr().map_addr(|address| address & !(PAGE_SIZE - 1));
+        let page = (*info).si_addr().map_addr(|address| address & !(page_size() - 1));
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
         if (*info).si_code != libc::BUS_ADRERR
-            || libc::mmap(page, PAGE_SIZE, libc::PROT_READ, flags, -1, 0) != page
+            || libc::mmap(page, page_size(), libc::PROT_READ, flags, -1, 0) != page
         {
             libc::signal(libc::SIGBUS, libc::SIG_DFL);
         }
@@ -48,9 +48,9 @@ extern "C" fn on_bus_error(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut l
 #[test]
 fn a_truncated_file_reads_as_zeros() {
     let mut file = tempfile::tempfile().unwrap();
-    io::Write::write_all(&mut file, &[7; 3 * PAGE_SIZE]).unwrap();
+    io::Write::write_all(&mut file, &vec![7; 3 * page_size()]).unwrap();
     let bytes = map(&file).unwrap();
-    file.set_len(PAGE_SIZE as u64).unwrap();
-    assert_eq!((bytes[0], bytes[2 * PAGE_SIZE]), (7, 0));
+    file.set_len(page_size() as u64).unwrap();
+    assert_eq!((bytes[0], bytes[2 * page_size()]), (7, 0));
     assert!(saw_truncation());
 }

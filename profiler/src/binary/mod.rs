@@ -14,5 +14,5 @@ pub mod plt;
 mod root;
 
 pub use self::elf::{Elf, is_code, stamp};
-pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso};
+pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso, vdso_in_process};
 pub use self::root::Root;

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use hashbrown::HashMap;
-use iced_x86::{Decoder, DecoderOptions, FlowControl};
 use object::read::elf::SectionHeader;
 use object::{
     Architecture, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, Relocation, RelocationTarget,
 };
 
+use crate::cpu::{aarch64, x86};
+
 pub const SECTIONS: [&str; 4] = [".plt", ".plt.sec", ".plt.got", ".iplt"];
-pub const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
 pub struct Stub<'a> {
     pub addresses: Range<u64>,
@@ -25,13 +25,21 @@ pub enum Target<'a> {
 
 pub fn stubs<'a>(object: &object::File<'a>) -> Vec<Stub<'a>> {
     match object.architecture() {
-        Architecture::X86_64 => stubs_by_slot(object),
-        Architecture::Aarch64 => stubs_by_order(object, ".rela.plt", 32, 16),
+        Architecture::X86_64 | Architecture::Aarch64 => stubs_by_slot(object),
         Architecture::I386 => stubs_by_order(object, ".rel.plt", 16, 16),
         Architecture::Arm => stubs_by_order(object, ".rel.plt", 20, 12),
         _ => None,
     }
     .unwrap_or_default()
+}
+
+/// Where stubs start. arm64's have no other rules, so there these include the ones that nothing names.
+pub fn starts(object: &object::File) -> Vec<u64> {
+    if object.architecture() == Architecture::Aarch64 {
+        jumps(object).into_iter().map(|(addresses, _)| addresses.start).collect()
+    } else {
+        stubs(object).into_iter().map(|stub| stub.addresses.start).collect()
+    }
 }
 
 fn target<'a>(object: &object::File<'a>, relocation: &Relocation) -> Option<Target<'a>> {
@@ -46,25 +54,8 @@ fn target<'a>(object: &object::File<'a>, relocation: &Relocation) -> Option<Targ
 /// Linkers lay out their stubs differently, but each jumps through a slot that a relocation names.
 fn stubs_by_slot<'a>(object: &object::File<'a>) -> Option<Vec<Stub<'a>>> {
     let mut by_slot = HashMap::<u64, Vec<Range<u64>>>::new();
-    for section in SECTIONS.iter().filter_map(|name| object.section_by_name(name)) {
-        let (base, code) = (section.address(), section.data().ok()?);
-        let is_short = section.name() == Ok(".plt.got") && !code.starts_with(&ENDBR64);
-        let size = Some(entry_size(object, &section)).filter(|&size| size >= 8).unwrap_or(if is_short {
-            8
-        } else {
-            16
-        });
-        for (start, entry) in (base..=u64::MAX - size).step_by(size as usize).zip(code.chunks(size as usize))
-        {
-            let jump =
-                Decoder::with_ip(64, entry, start, DecoderOptions::NONE).into_iter().find(|instruction| {
-                    instruction.flow_control() == FlowControl::IndirectBranch
-                        && instruction.is_ip_rel_memory_operand()
-                });
-            if let Some(jump) = jump {
-                by_slot.entry(jump.ip_rel_memory_address()).or_default().push(start..start + size);
-            }
-        }
+    for (addresses, slot) in jumps(object) {
+        by_slot.entry(slot).or_default().push(addresses);
     }
     let mut stubs = Vec::new();
     for (slot, relocation) in object.dynamic_relocations()? {
@@ -73,6 +64,24 @@ fn stubs_by_slot<'a>(object: &object::File<'a>) -> Option<Vec<Stub<'a>>> {
         }
     }
     Some(stubs)
+}
+
+/// The addresses of each stub, and of its slot.
+fn jumps(object: &object::File) -> Vec<(Range<u64>, u64)> {
+    let in_section = |section: object::Section| {
+        let (base, code) = (section.address(), section.data().unwrap_or_default());
+        if object.architecture() == Architecture::Aarch64 {
+            return aarch64::frames::stubs(code, base);
+        }
+        let is_short = section.name() == Ok(".plt.got") && !code.starts_with(&x86::frames::ENDBR64);
+        let usual = if is_short { 8 } else { 16 };
+        x86::frames::stubs(
+            code,
+            base,
+            Some(entry_size(object, &section)).filter(|&size| size >= 8).unwrap_or(usual),
+        )
+    };
+    SECTIONS.iter().filter_map(|name| object.section_by_name(name)).flat_map(in_section).collect()
 }
 
 fn entry_size(object: &object::File, section: &object::Section) -> u64 {

@@ -56,7 +56,7 @@ pub fn sampling_attr(spec: &EventSpec, bpf_number: Option<u16>, ring_bytes: usiz
         (CallGraph::Unwind { copy_bytes }, None) => {
             attr.sample_type |= PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
             attr.flags |= flag::EXCLUDE_CALLCHAIN_USER;
-            attr.sample_regs_user = UserRegisters::MASK;
+            attr.sample_regs_user = UserRegisters::mask(profiler_common::cpu::native::CPU);
             attr.sample_stack_user = copy_bytes.unwrap_or(MAX_STACK_COPY.min(ring_bytes as u32 / 16));
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use aya::maps::{Map, MapData, RingBuf};
 use aya::programs::{PerfEvent, Program, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use memmap2::MmapRaw;
 use profiler_common::fetch::Machine;
@@ -18,8 +18,7 @@ use super::target::Target;
 use super::threads::Threads;
 use super::tracing::{Tracer, Tracing};
 use super::{btf, kernel, maps};
-
-static OBJECT: &[u8] = include_bytes_aligned!("../../bpf/x86_64.o");
+use crate::cpu::{self, native};
 
 /// How many hits may be under way at once beyond one a CPU, as when threads are preempted in them. Fewer
 /// of them can take their stacks, which needs more memory.
@@ -89,6 +88,7 @@ impl Sampler {
                 0
             },
             first_shared_scratch: slots * own_scratch,
+            address_mask: cpu::address_mask(profiler_common::cpu::native::CPU),
             ..Settings::default()
         };
         let follows = traces_waits || options.hooks.is_some();
@@ -114,7 +114,7 @@ impl Sampler {
             .map_max_entries("MACHINES", settings.machines.max(1))
             .map_max_entries("MARKS", if has_marks { 1 << 16 } else { 1 })
             .map_max_entries("COUNTERS", slots)
-            .load(OBJECT)?;
+            .load(native::bpf_object())?;
 
         let ring_slots = take_data(&mut object, "RINGS")?;
         let mut tables = KernelTables::new(

@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use profiler_common::maps::KernelOffsets;
 
 use super::sysfs::Sysfs;
+use crate::cpu::native;
 use crate::perfdata::attr::Attr;
 use crate::perfdata::cursor::Cursor;
 
@@ -32,14 +33,14 @@ pub fn kernel_offsets() -> Result<KernelOffsets> {
         task_start_time: offset("task_struct", "start_time")?,
         task_self_exec_id: offset("task_struct", "self_exec_id")?,
         task_thread_pid: offset("task_struct", "thread_pid")?,
-        task_fsbase: offset("task_struct", "thread.fsbase")?,
+        task_thread_pointer: offset("task_struct", native::THREAD_POINTER_FIELD)?,
         mm_start_code: offset("mm_struct", "start_code")?,
         mm_start_stack: offset("mm_struct", "start_stack")?,
         pid_level: offset("pid", "level")?,
         pid_numbers: offset("pid", "numbers")?,
         task_pid: offset("task_struct", "pid")?,
         task_flags: offset("task_struct", "flags")?,
-        task_status: offset("task_struct", "thread_info.status")?,
+        task_status: native::COMPAT_STATUS_FIELD.map_or(Ok(0), |path| offset("task_struct", path))?,
         task_stack: offset("task_struct", "stack")?,
         task_sighand: offset("task_struct", "sighand")?,
         mm_mmap_lock: offset("mm_struct", "mmap_lock")?,

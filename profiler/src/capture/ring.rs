@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
-use profiler_common::PAGE_SIZE;
+use rustix::param::page_size;
 
 use super::perf_event::{self, PerfEvent, Scope};
 use crate::perfdata::attr::{Attr, flag};
@@ -38,20 +38,22 @@ impl PerfRing {
         let attr =
             Attr { flags: dummy.flags | flag::WATERMARK, wakeup_watermark: wake_bytes as u32, ..dummy };
         let owner = PerfEvent::open(&attr, Scope::Thread(0), Some(cpu), None)?;
-        let memory = MmapOptions::new().len(PAGE_SIZE + bytes).map_raw(owner.as_fd().as_raw_fd())?;
+        let memory = MmapOptions::new()
+            .len(page_size() + bytes.max(page_size()))
+            .map_raw(owner.as_fd().as_raw_fd())?;
         Ok(Self { owner, memory, joined: Vec::new() })
     }
 
     pub fn drain(&mut self, mut take: impl FnMut(&[u8])) {
         let page = self.memory.as_mut_ptr().cast::<perf_event_mmap_page>();
-        let size = self.memory.len() - PAGE_SIZE;
+        let size = self.memory.len() - page_size();
         // SAFETY: the first page has these two aligned counters, which the kernel uses atomically.
         let (head, tail) = unsafe {
             (AtomicU64::from_ptr(&raw mut (*page).data_head), AtomicU64::from_ptr(&raw mut (*page).data_tail))
         };
         // SAFETY: callers stay within the data, and between tail and head, which the kernel leaves alone.
         let data = |offset: usize, length: usize| unsafe {
-            std::slice::from_raw_parts(self.memory.as_ptr().add(PAGE_SIZE + offset), length)
+            std::slice::from_raw_parts(self.memory.as_ptr().add(page_size() + offset), length)
         };
         let (mut position, end) = (tail.load(Ordering::Relaxed), head.load(Ordering::Acquire));
         while position < end {

@@ -5,9 +5,9 @@ use std::os::unix::fs::FileExt;
 
 use bytemuck::{Zeroable, bytes_of};
 use profiler_common::PAGE_SIZE;
-use profiler_common::ring::{Detail, Head, PT_REGS_WORDS, Sample, StackPage, event, kind};
-use profiler_common::rule::register;
-use profiler_common::step::{End, pt_regs_index};
+use profiler_common::cpu::native::{self, MODE_32_BIT, PT_REGS_MODE, pt_regs_index, register};
+use profiler_common::ring::{Copied, Detail, Head, Sample, StackPage, event, kind};
+use profiler_common::step::End;
 
 const MAX_PAGES: usize = 32;
 
@@ -33,8 +33,13 @@ pub fn describe(pid: u32, tid: u32, time: u64) -> Option<Vec<Vec<u8>>> {
         records.push(bytes_of(&page).to_vec());
     }
     // The other registers are not shown, so a frame that needs one before it is restored ends the stack.
-    let mut registers = [0u64; PT_REGS_WORDS];
+    let (mut copied, mut syscall) = (Copied::zeroed(), number.parse().ok()?);
+    let registers = &mut copied.registers;
     (registers[pt_regs_index(register::SP)], registers[pt_regs_index(register::IP)]) = (sp, pc);
+    if sp <= u32::MAX.into() && runs_32_bit_program(pid, tid) {
+        native::cpu_in_mode(MODE_32_BIT)?;
+        (registers[PT_REGS_MODE], syscall) = (MODE_32_BIT, native::from_compat_syscall(syscall));
+    }
     let sample = Sample {
         head: Head { time, kind: kind::COPIED, tid },
         pid,
@@ -42,8 +47,15 @@ pub fn describe(pid: u32, tid: u32, time: u64) -> Option<Vec<Vec<u8>>> {
         end: End::NoMapping as u8,
         ..Sample::zeroed()
     };
-    let detail =
-        Detail { syscall: number.parse().ok()?, arguments: [first, second, third], ..Detail::default() };
-    records.push([bytes_of(&sample), bytes_of(&detail), bytes_of(&registers)].concat());
+    let detail = Detail { syscall, arguments: [first, second, third], ..Detail::default() };
+    records.push([bytes_of(&sample), bytes_of(&detail), bytes_of(&copied)].concat());
     (state()? == before).then_some(records)
+}
+
+fn runs_32_bit_program(pid: u32, tid: u32) -> bool {
+    let mut start = [0; 5];
+    File::open(format!("/proc/{pid}/task/{tid}/exe"))
+        .and_then(|file| file.read_exact_at(&mut start, 0))
+        .is_ok()
+        && start == *b"\x7fELF\x01"
 }

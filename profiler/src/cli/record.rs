@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
-use profiler_common::PAGE_SIZE;
+use rustix::param::page_size;
 
 use super::Global;
 use super::choice::{EventChoice, Targeting};
@@ -233,7 +233,7 @@ pub fn parse_ring_size(text: &str) -> Result<usize> {
     let (number, unit) = units
         .into_iter()
         .find_map(|(letter, unit)| Some((upper.strip_suffix(letter)?, unit)))
-        .unwrap_or((text, PAGE_SIZE));
+        .unwrap_or((text, page_size()));
     let bytes = number
         .parse::<usize>()
         .ok()
@@ -241,6 +241,6 @@ pub fn parse_ring_size(text: &str) -> Result<usize> {
         .filter(|bytes| (1..=MAX_RING_BYTES).contains(bytes));
     Ok(bytes
         .context("expected a number of pages, or a size such as 512K or 8M, up to 1G")?
-        .max(PAGE_SIZE)
+        .max(page_size())
         .next_power_of_two())
 }

@@ -1,7 +1,7 @@
 //! Builds the instructions of one site.
 
+use profiler_common::cpu::native::pt_regs_index;
 use profiler_common::fetch::{FAULTS_OFFSET, Instruction, op, operator};
-use profiler_common::step::pt_regs_index;
 
 use super::Expr;
 use crate::tracepoint::Field;
@@ -108,12 +108,12 @@ impl Program {
 
     fn use_mark(&mut self, op: u8, mark: Mark, operands: &[Expr]) {
         let kind = match mark {
-            Mark::Call => 30,
-            Mark::Loop => 31,
+            Mark::Call => 62,
+            Mark::Loop => 63,
             Mark::Register(number) => number.into(),
         };
         operands.iter().for_each(|operand| self.push(operand));
-        self.add(op, 0, 0, self.site_id << 5 | kind);
+        self.add(op, 0, 0, self.site_id << 6 | kind);
     }
 
     pub fn mark(&mut self, mark: Mark, frame_and_word: &[Expr; 2]) {

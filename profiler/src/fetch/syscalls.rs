@@ -1,19 +1,17 @@
 //! The two events that system calls make, with the paths that they are given.
 
 use anyhow::{Context, Result};
+use profiler_common::cpu::native::register::IP;
+use profiler_common::cpu::native::{PT_REGS_SYSCALL, PT_REGS_SYSCALL_ARGUMENTS};
 use profiler_common::fetch::{COMPAT_SYSCALL, SYSCALL_SLOTS, UNKNOWN_SYSCALL, operator};
 
 use super::{Expr, Hook, Place, Program, Traced, filter};
+use crate::cpu::native::RESULT_REGISTERS;
 use crate::text::printable;
 use crate::tracepoint::syscalls::{self, COMPAT_BIT, Signature, Signatures, TEXT_FIELDS};
 use crate::tracepoint::{Field, Format, IP_FIELD, Layout};
-use profiler_common::rule::register::IP;
 
-/// DWARF's numbers for rdi, rsi, rdx, r10, r8 and r9.
-const ARGUMENT_REGISTERS: [u8; 6] = [5, 4, 1, 10, 8, 9];
-const RESULT_REGISTER: u8 = 0;
-/// `orig_ax`
-const NUMBER: Expr = Expr::Context { offset: 15 * 8, size: 4 };
+const NUMBER: Expr = Expr::Context { offset: PT_REGS_SYSCALL as u16 * 8, size: 4 };
 
 /// One list of calls, and the filters for it.
 pub struct Choice {
@@ -64,31 +62,30 @@ fn argument(format: &Format, index: usize) -> Field {
     Field { offset: all.offset + 8 * index, size: 8, layout: Layout::Scalar, fault_bit: None, ..all.clone() }
 }
 
+/// An argument, among the saved registers.
+fn given(index: usize) -> Expr {
+    Expr::Context { offset: PT_REGS_SYSCALL_ARGUMENTS[index] as u16 * 8, size: 8 }
+}
+
 fn fetch(format: &Format, signature: &Signature, slot: u32, is_exit: bool) -> Program {
     let mut program = Program::new(format.fixed_bytes());
     let mark = if slot == COMPAT_SYSCALL { COMPAT_BIT } else { 0 };
     program.store(&NUMBER.with_constant(operator::OR, mark.into()), field(format, "id"));
     program.store(
-        &if is_exit { Expr::Register(RESULT_REGISTER) } else { Expr::Constant(0) },
+        &if is_exit { Expr::Register(RESULT_REGISTERS[0]) } else { Expr::Constant(0) },
         field(format, "ret"),
     );
-    for (index, register) in ARGUMENT_REGISTERS.into_iter().enumerate() {
+    for index in 0..PT_REGS_SYSCALL_ARGUMENTS.len() {
         let is_used = index < signature.arguments.len();
-        program.store(
-            &if is_used { Expr::Register(register) } else { Expr::Constant(0) },
-            &argument(format, index),
-        );
+        program.store(&if is_used { given(index) } else { Expr::Constant(0) }, &argument(format, index));
     }
     program.store(&Expr::Register(IP), field(format, IP_FIELD));
     let mut texts = signature.texts();
     for name in TEXT_FIELDS {
         match texts.next() {
-            Some(index) => program.store_text(
-                &Expr::Register(ARGUMENT_REGISTERS[index]),
-                &Expr::Constant(u64::MAX),
-                true,
-                field(format, name),
-            ),
+            Some(index) => {
+                program.store_text(&given(index), &Expr::Constant(u64::MAX), true, field(format, name))
+            }
             None => program.store(&Expr::Constant(0), field(format, name)),
         }
     }

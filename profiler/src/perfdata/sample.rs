@@ -1,6 +1,6 @@
 //! `PERF_RECORD_SAMPLE`: one parser for rings and files, and the layout of our own samples.
 
-use profiler_common::rule::register;
+use profiler_common::cpu::Cpu;
 use profiler_common::step::End;
 
 use super::attr::{Attr, flag};
@@ -81,7 +81,7 @@ pub(super) struct Parts<'a> {
     pub after: &'a [u8],
 }
 
-/// Some x86 registers, in the order of `enum perf_event_x86_regs`.
+/// Some registers, in the order of their bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct UserRegisters<'a> {
     pub is_64_bit: bool,
@@ -91,15 +91,11 @@ pub struct UserRegisters<'a> {
 
 impl UserRegisters<'_> {
     /// The general registers and the instruction pointer.
-    pub const MASK: u64 = 0xff_01ff;
+    pub fn mask(cpu: Cpu) -> u64 {
+        (0..=cpu.ip()).fold(0, |mask, number| mask | 1 << cpu.perf_bit(number))
+    }
 
-    pub fn by_dwarf_number(&self, number: u8) -> Option<u64> {
-        let bit = match number {
-            0..8 => [0, 3, 2, 1, 4, 5, 6, 7][usize::from(number)],
-            8..register::IP => number + 8,
-            register::IP => 8,
-            _ => return None,
-        };
+    pub fn by_bit(&self, bit: u8) -> Option<u64> {
         let place = (self.mask & ((1 << bit) - 1)).count_ones();
         self.values.get(place as usize).filter(|_| self.mask >> bit & 1 != 0)
     }

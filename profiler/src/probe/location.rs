@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use gimli::{AttributeValue, CfaRule, DebugFrame, Operation, UnwindContext, UnwindSection, constants::*};
+use gimli::{AttributeValue, CfaRule, Operation, UnwindContext, UnwindSection, constants::*};
+use profiler_common::cpu::native::register::{IP, SP};
 use profiler_common::fetch::operator;
-use profiler_common::rule::register::{IP, SP};
 
 use super::debug_info::Die;
 use super::subject::Subject;
 use crate::binary::frame_info::{self, Slice};
+use crate::cpu::native;
 use crate::fetch::Expr;
 
 /// Why a value cannot be read.
@@ -294,7 +295,7 @@ impl<'a> Stop<'a> {
     /// The stack pointer before the call.
     fn frame_address(&self) -> Option<Expr> {
         if self.is_entry {
-            return Some(Expr::Register(SP).plus(8));
+            return Some(Expr::Register(SP).plus(native::CALL_BYTES));
         }
         let mut files = self.subject.elf.iter().chain(&self.subject.debug);
         files.find_map(|elf| {
@@ -304,7 +305,7 @@ impl<'a> Stop<'a> {
             in_eh_frame.or_else(|| {
                 let bytes = elf.section(".debug_frame")?;
                 self.frame_address_in(
-                    &DebugFrame::new(&bytes, frame_info::endian_of(&object)),
+                    &frame_info::debug_frame(&object, &bytes),
                     &gimli::BaseAddresses::default(),
                 )
             })

@@ -28,5 +28,7 @@ mod variables;
 
 pub use self::event::DURATION_FIELD;
 pub use self::finder::Finder;
+pub use self::prologue::Prologue;
 pub use self::store::{Listed, Store};
 pub use self::subject::Source;
+pub use self::usdt::Operand;

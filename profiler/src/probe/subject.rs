@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use object::{Architecture, Object, ObjectKind, ObjectSegment, ObjectSymbol};
+use object::{Object, ObjectKind, ObjectSegment, ObjectSymbol};
 
 use super::debug_info::DebugInfo;
 use crate::binary::{Elf, Locator, Root, stamp};
 use crate::capture::kernel;
+use crate::cpu;
 use crate::fetch::{Place, ProbedFile};
 use crate::perfdata::extension::NamedRange;
 use crate::symbols::{Functions, Kallsyms, demangle};
@@ -270,8 +271,11 @@ fn open_file(path: &Path) -> Result<(ProbedFile, Elf)> {
     let elf = Elf::from_file(&file, &root, &inner)
         .map_err(|_| anyhow!("it is not an ELF file: name a program or a library"))?;
     ensure!(
-        elf.object().is_some_and(|object| object.architecture() == Architecture::X86_64),
-        "it is not for x86-64"
+        elf.object().is_some_and(
+            |object| cpu::of_file(object.architecture()) == Some(profiler_common::cpu::native::CPU)
+        ),
+        "it is not for {}",
+        cpu::native::NAME
     );
     ensure!(
         elf.code_segments().any(|(_, code)| !code.is_empty()),

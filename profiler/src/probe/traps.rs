@@ -1,16 +1,15 @@
 //! The instructions at which the kernel stops for a site, so that it has exactly one hit a call and harms nothing.
 
 use anyhow::{Context, Result, bail, ensure};
+use profiler_common::cpu::native::register::{GOROUTINE, IP, SP};
 use profiler_common::fetch::operator;
-use profiler_common::rule::register::{IP, SP};
 
 use super::code::{Code, Exits};
 use super::location::Missing;
 use super::shapes::Value;
 use super::subject::Subject;
+use crate::cpu::native::{self, CALL_BYTES};
 use crate::fetch::{Expr, Mark, Place};
-
-const GOROUTINE_REGISTER: u8 = 14;
 
 pub struct Trap {
     pub place: Place,
@@ -41,10 +40,8 @@ impl Trap {
         steps: Vec<Step>,
         hit: Option<(u64, Vec<Value>)>,
     ) -> Result<Self> {
-        // A kprobe's program sees the address after the breakpoint.
-        let at_run_time = |other: u64| {
-            Expr::Register(IP).plus(other.wrapping_sub(address + u64::from(subject.is_kernel())))
-        };
+        let skid = if subject.is_kernel() { native::KPROBE_SKID } else { 0 };
+        let at_run_time = |other: u64| Expr::Register(IP).plus(other.wrapping_sub(address + skid));
         let relocate = |part| Some(if let Expr::Static(other) = part { at_run_time(other) } else { part });
         let hit = hit.map(|(shown_at, mut values)| {
             values
@@ -139,7 +136,7 @@ fn register_marks(parts: &[&Expr]) -> Vec<Step> {
         parts.iter().any(|part| part.has(|part| matches!(part, Expr::AtEntry(own, _) if *own == register)))
     };
     let mark = |register| {
-        Step::Mark(Mark::Register(register), [Expr::Register(SP).plus(8), Expr::Register(register)])
+        Step::Mark(Mark::Register(register), [Expr::Register(SP).plus(CALL_BYTES), Expr::Register(register)])
     };
     (0..IP).filter(|&register| is_needed(register)).map(mark).collect()
 }
@@ -181,7 +178,10 @@ pub fn at_returns(
         // The kernel may have replaced the return address before the entry's trap looks at it.
         call[1] = Expr::Constant(0);
         let claim = marks.then(|| {
-            Step::RequireMark(Mark::Call, [Expr::Register(SP).plus(8u64.wrapping_neg()), Expr::Constant(0)])
+            Step::RequireMark(
+                Mark::Call,
+                [Expr::Register(SP).plus(CALL_BYTES.wrapping_neg()), Expr::Constant(0)],
+            )
         });
         traps.push(Trap {
             place: subject.place(entry, None, true)?,
@@ -219,14 +219,14 @@ pub fn at_returns(
 /// A call's frame and return address, as they are at its first and last instructions. A goroutine's
 /// stack moves, and the goroutine moves between threads, but its depth stays.
 fn call_at_entry(subject: &Subject) -> [Expr; 2] {
-    let (pointer, goroutine) = (Expr::Register(SP), Expr::Register(GOROUTINE_REGISTER));
+    let (pointer, goroutine) = (Expr::Register(SP), Expr::Register(GOROUTINE));
     let depth = goroutine.clone().plus(8).load(8).with(operator::SUBTRACT, pointer.clone());
     [
         if subject.is_go() {
             depth.with_constant(operator::SHIFT_LEFT, 40).with(operator::XOR, goroutine)
         } else {
-            pointer.clone()
+            pointer
         },
-        pointer.load(8),
+        native::return_address(),
     ]
 }

@@ -4,6 +4,7 @@ use gimli::constants::*;
 use rayon::prelude::*;
 
 use super::debug_info::{Die, MAX_REFERENCES};
+use crate::cpu::native;
 
 /// Without its typedefs and qualifiers.
 #[derive(Clone)]
@@ -258,6 +259,23 @@ pub fn find_member<'a>(record: Die<'a>, name: &str) -> Option<Member<'a>> {
         .find(|member| member.name == name || member.name.strip_prefix("__") == Some(name))
 }
 
+/// How many floating-point numbers something is made of. `None` if it has other parts.
+pub fn count_floats(kind: &Type, depth: usize) -> Option<u64> {
+    let of = |kind| count_floats(&Type::of(kind), depth + 1);
+    match kind {
+        _ if depth > 4 => None,
+        Type::Float(_) => Some(1),
+        Type::Array { of: element, lengths } => {
+            lengths.iter().try_fold(of(*element)?, |count, &length| count.checked_mul(length))
+        }
+        Type::Record(record) => members(*record)
+            .iter()
+            .take(8)
+            .try_fold(0u64, |count, member| count.checked_add(of(member.kind)?)),
+        _ => None,
+    }
+}
+
 /// Whether C and C++ return a structure through a pointer however small it is. `None` if that is not sure.
 pub fn is_returned_in_memory(record: Die) -> Option<bool> {
     let convention = definition_of(record).number(DW_AT_calling_convention);
@@ -280,7 +298,9 @@ pub fn is_returned_in_memory(record: Die) -> Option<bool> {
             }
             Some((Type::Array { of, .. }, offset)) => waiting.push((Type::of(of), offset)),
             Some((scalar, offset)) => {
-                if scalar.size().is_some_and(|size| size > 0 && !offset.is_multiple_of(size)) {
+                if native::RETURNS_PACKED_IN_MEMORY
+                    && scalar.size().is_some_and(|size| size > 0 && !offset.is_multiple_of(size))
+                {
                     return Some(true);
                 }
             }

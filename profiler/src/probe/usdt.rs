@@ -9,6 +9,7 @@ use super::subject::Subject;
 use super::types::Type;
 use super::values::Object;
 use crate::binary::Elf;
+use crate::cpu::native;
 use crate::fetch::Expr;
 use crate::perfdata::cursor::Cursor;
 use crate::text::{parse_integer, printable};
@@ -50,43 +51,33 @@ pub fn all(elf: &Elf) -> Vec<StaticProbe> {
             name: texts.next()?,
             address: address.wrapping_add(shift),
             semaphore: (semaphore != 0).then(|| semaphore.wrapping_add(shift)),
-            operands: texts.next().unwrap_or_default().split_whitespace().map(str::to_owned).collect(),
+            operands: split_operands(&texts.next().unwrap_or_default()),
         })
     };
     bodies.filter_map(parse).collect()
 }
 
-/// A register by any of its names, such as `di`, `edi` or `r8d`, at the instruction at `address`.
-pub fn register(name: &str, address: u64) -> Option<Expr> {
-    const NAMES: [&str; 8] = ["ax", "dx", "cx", "bx", "si", "di", "bp", "sp"];
-    let numbered =
-        name.strip_prefix('r').map(|rest| rest.split_at(rest.find(['d', 'w', 'b']).unwrap_or(rest.len())));
-    let position = |name: &str| NAMES.iter().position(|own| *own == name).map(|number| number as u8);
-    let (number, first, width) = match name {
-        "ip" | "rip" => return Some(Expr::Static(address)),
-        _ if let Some((Ok(number @ 8..=15), suffix)) =
-            numbered.map(|(digits, suffix)| (digits.parse::<u8>(), suffix)) =>
-        {
-            (
-                number,
-                0,
-                [("", 64), ("d", 32), ("w", 16), ("b", 8)].into_iter().find(|(own, _)| *own == suffix)?.1,
-            )
+/// Spaces part them, except in the brackets of an arm64 address.
+fn split_operands(text: &str) -> Vec<String> {
+    let mut operands: Vec<String> = Vec::new();
+    for word in text.split_whitespace() {
+        match operands.last_mut().filter(|last| last.contains('[') && !last.contains(']')) {
+            Some(open) => *open += word,
+            None => operands.push(word.to_owned()),
         }
-        _ if let Some(number) = position(name).or_else(|| position(name.strip_prefix('r')?)) => {
-            (number, 0, 64)
-        }
-        _ if let Some(rest) = name.strip_prefix('e') => (position(rest)?, 0, 32),
-        _ if let Some(rest) = name.strip_suffix('h') => (position(&format!("{rest}x"))?, 8, 8),
-        _ => name
-            .strip_suffix('l')
-            .and_then(|rest| position(rest).or_else(|| position(&format!("{rest}x"))))
-            .map(|number| (number, 0, 8))?,
-    };
-    Some(Expr::Register(number).bits(first, width, false))
+    }
+    operands
 }
 
-/// `-4@%edi`, `8@16(%rbp,%rax,8)`, `4@$7` or `8@counter(%rip)`. They count from one.
+/// What the assembler's text for an operand says.
+pub enum Operand {
+    Value(Expr),
+    Memory(Expr),
+    InVectorRegister,
+    ThreadLocal,
+}
+
+/// Each is a size, an `@` and a place, as in `-4@%edi` or `8@[sp, 16]`. They count from one.
 pub fn operand<'a>(subject: &Subject, operands: &[String], number: usize) -> Result<Object<'a>> {
     let text = number.checked_sub(1).and_then(|index| operands.get(index));
     let text = text.with_context(|| {
@@ -99,15 +90,12 @@ pub fn operand<'a>(subject: &Subject, operands: &[String], number: usize) -> Res
     } else {
         Type::Integer { size: bytes, is_signed: size.starts_with('-'), is_char: false }
     };
-    let content = match place {
-        _ if place.starts_with("%xmm") || place.starts_with("%st") => {
-            Some(Content::Missing(Missing::InVectorRegister))
-        }
-        _ if place.starts_with("%fs:") => Some(Content::Missing(Missing::ThreadLocal)),
-        _ if let Some(name) = place.strip_prefix('%') => register(name, 0).map(Content::Value),
-        _ if let Some(constant) = place.strip_prefix('$') => sum(subject, constant).map(Content::Value),
-        _ => address(subject, place).map(Content::Memory),
-    };
+    let content = native::operand(place, &|text| sum(subject, text)).map(|operand| match operand {
+        Operand::Value(value) => Content::Value(value),
+        Operand::Memory(address) => Content::Memory(address),
+        Operand::InVectorRegister => Content::Missing(Missing::InVectorRegister),
+        Operand::ThreadLocal => Content::Missing(Missing::ThreadLocal),
+    });
     Ok(Object::new(content.unwrap_or(Content::Missing(Missing::OptimizedOut)), Some(kind)))
 }
 
@@ -120,23 +108,4 @@ fn sum(subject: &Subject, text: &str) -> Option<Expr> {
     text.split('+')
         .filter(|term| !term.is_empty())
         .try_fold(Expr::Constant(0), |sum, text| Some(term(text)?.with(operator::ADD, sum)))
-}
-
-fn address(subject: &Subject, text: &str) -> Option<Expr> {
-    let (displacement, registers) =
-        text.strip_suffix(')').map_or(Some((text, "")), |text| text.split_once('('))?;
-    let mut parts = registers.split(',');
-    // Beside a symbol, the instruction pointer only says how it is encoded.
-    let mut next = || match parts.next().unwrap_or_default() {
-        "" | "%rip" => Some(Expr::Constant(0)),
-        part => part
-            .strip_prefix('%')
-            .map_or_else(|| parse_integer(part).map(Expr::Constant), |name| register(name, 0)),
-    };
-    let (base, index, scale) = (next()?, next()?, next()?);
-    let scale = if scale == Expr::Constant(0) { Expr::Constant(1) } else { scale };
-    Some(
-        base.with(operator::ADD, index.with(operator::MULTIPLY, scale))
-            .with(operator::ADD, sum(subject, displacement)?),
-    )
 }

@@ -2,21 +2,18 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use gimli::constants::*;
-use profiler_common::rule::register::SP;
+use profiler_common::cpu::native::register::SP;
 
 use super::debug_info::Die;
 use super::definition::{Argument, Root, Step};
 use super::location::{Content, Location, Missing, Stop};
 use super::shapes::{MAX_NESTING, MAX_VALUES, Shape, Value};
-use super::types::{Type, all_members, find_member, is_returned_in_memory};
+use super::types::{Type, all_members, count_floats, find_member, is_returned_in_memory};
 use super::usdt;
 use super::variables::{self, Wanted};
+use crate::cpu::native::{self, ARGUMENT_REGISTERS, CALL_BYTES, RESULT_BUFFER_REGISTER, RESULT_REGISTERS};
 use crate::fetch::Expr;
 use crate::text::{free_name, nearest_few};
-
-/// DWARF's numbers for rdi, rsi, rdx, rcx, r8 and r9, and then for rax and rdx.
-const ARGUMENT_REGISTERS: [u8; 6] = [5, 4, 1, 2, 8, 9];
-const RESULT_REGISTERS: [u8; 2] = [0, 1];
 
 /// What a site's arguments can refer to.
 #[derive(Clone, Copy)]
@@ -181,15 +178,17 @@ impl<'a> Scope<'a> {
                 usdt::operand(self.stop.subject, operands, number)
             }
             (Root::Variable(name), _) => self.named(name),
-            (Root::Register(name), _) => raw(Content::Value(
-                usdt::register(name, self.stop.address)
-                    .with_context(|| format!("there is no register %{name}: try %ax, %di or %r8"))?,
-            )),
+            (Root::Register(name), _) => {
+                raw(Content::Value(native::register(name, self.stop.address).with_context(|| {
+                    format!("there is no register %{name}: try {}", native::SOME_REGISTERS)
+                })?))
+            }
             (Root::Numbered(number), SiteKind::Code { .. }) if self.stop.is_entry => {
                 raw(match ARGUMENT_REGISTERS.get(number - 1) {
                     Some(&register) => Content::Value(Expr::Register(register)),
                     None => Content::Memory(
-                        Expr::Register(SP).plus(8 * (number - ARGUMENT_REGISTERS.len()) as u64),
+                        Expr::Register(SP)
+                            .plus(CALL_BYTES + 8 * (number - ARGUMENT_REGISTERS.len() - 1) as u64),
                     ),
                 })
             }
@@ -263,13 +262,20 @@ impl<'a> Scope<'a> {
         // Rust has a convention of its own for small structures.
         let in_memory =
             |record| is_returned_in_memory(record).filter(|_| function.language() != DW_LANG_Rust);
-        // The convention has this address in rax too, but LLVM spares an internal function that.
-        let buffer = Expr::AtEntry(ARGUMENT_REGISTERS[0], Box::new(Expr::Register(SP).plus(8)));
+        // x86-64 has this address in rax too, but LLVM spares an internal function that.
+        let buffer = Expr::AtEntry(RESULT_BUFFER_REGISTER, Box::new(Expr::Register(SP).plus(CALL_BYTES)));
         let in_registers = Location::of_pieces(vec![(0..8, register(0)), (8..16, register(1))]);
         let location = match (&kind, kind.size().unwrap_or(32)) {
             _ if let Some(cause) = missing => Content::Missing(cause).into(),
             _ if is_changed => Content::Missing(Missing::OptimizedOut).into(),
             (Type::Float(_), _) => Content::Missing(Missing::InVectorRegister).into(),
+            (Type::Record(record), _)
+                if in_memory(*record) != Some(true)
+                    && count_floats(&kind, 0)
+                        .is_some_and(|count| (1..=native::MAX_VECTOR_RESULTS).contains(&count)) =>
+            {
+                Content::Missing(Missing::InVectorRegister).into()
+            }
             (Type::Record(record), size) if size > 16 || in_memory(*record) == Some(true) => {
                 Content::Memory(buffer).into()
             }

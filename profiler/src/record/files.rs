@@ -9,7 +9,7 @@ use std::rc::Rc;
 use hashbrown::HashMap;
 
 use crate::binary::build_id_cache::{BuildIdCache, Part};
-use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp};
+use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp, vdso_in_process};
 use crate::capture::kernel;
 use crate::machine::{Image, ImageId, Machine};
 use crate::perfdata::record::{FileId, Mmap};
@@ -81,7 +81,8 @@ pub struct Files {
 impl Files {
     /// Opens the mapping's file, and gives the mapping its build-id if the kernel did not.
     pub fn open(&mut self, mmap: &mut Mmap, time: u64, machine: &Machine) -> Option<Rc<MappedFile>> {
-        let is_vdso = mmap.path == b"[vdso]" && mmap.start > u32::MAX.into();
+        let is_vdso = mmap.path == b"[vdso]";
+        let is_32_bit_vdso = is_vdso && mmap.start <= u32::MAX.into();
         if !is_vdso && mmap.file == FileId::Unknown {
             return None;
         }
@@ -89,11 +90,17 @@ impl Files {
         if !is_memory {
             mmap.path = mmap.path.strip_suffix(b" (deleted)").unwrap_or(mmap.path);
         }
-        let key = (mmap.path.into(), mmap.file);
+        let key = (if is_32_bit_vdso { b"[vdso32]" } else { mmap.path }.into(), mmap.file);
         let (id, file) = match self.opened.get(&key).filter(|(_, file)| file.elf.is_current()) {
             Some(known) => known.clone(),
             None => {
-                let elf = if is_vdso { own_vdso() } else { open_file(mmap, time, machine) };
+                let elf = if is_32_bit_vdso {
+                    vdso_in_process(mmap.tid, mmap.start..mmap.start + mmap.length)
+                } else if is_vdso {
+                    own_vdso()
+                } else {
+                    open_file(mmap, time, machine)
+                };
                 let Some(elf) = elf else {
                     // No file will match this, so that no later one can pass for the one that ran.
                     mmap.file = stamped(mmap.file, 2);

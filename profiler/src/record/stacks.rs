@@ -1,7 +1,8 @@
 //! Gets the stack out of a BPF record or a perf sample: checks what the kernel unwound, and unwinds copies.
 
 use hashbrown::HashMap;
-use profiler_common::ring::{self, PT_REGS_WORDS, StackPage};
+use profiler_common::cpu::native;
+use profiler_common::ring::{self, Copied, StackPage};
 use profiler_common::rule::Rule;
 use profiler_common::step::End;
 
@@ -74,7 +75,7 @@ impl Unwinder {
         *end = End::Unchecked;
         match call_graph {
             CallGraph::Unwind { .. } => {
-                self.stack.end = match StackCopy::of_sample(sample) {
+                self.stack.end = match StackCopy::of_sample(sample, Some(native::CPU)) {
                     Ok(copy)
                         if stream
                             .machine
@@ -111,7 +112,7 @@ impl Unwinder {
         stream: &mut Stream,
         origin: &Origin,
         identity: u64,
-        registers: &[u64; PT_REGS_WORDS],
+        Copied { registers, stopped_at }: &Copied,
     ) -> End {
         let cpu = origin.cpu.unwrap_or(0);
         let mut pages = self.pages.remove(&cpu).unwrap_or_default();
@@ -125,6 +126,13 @@ impl Unwinder {
             stream.reread(origin);
         }
         let end = self.unwind(stream, origin, &copy);
+        // A copy holds one stack. The kernel can go on to another, such as a goroutine's, and lack code there.
+        if end == End::CopyEnded
+            && let Some(mapping) = stream.machine.space(origin.pid).and_then(|space| space.find(*stopped_at))
+            && !self.mappings.contains(mapping)
+        {
+            self.mappings.push(*mapping);
+        }
         if let Some(uploads) = stream.uploads.as_mut().filter(|_| identity != 0) {
             uploads.provide(origin.pid, identity, &self.mappings, &stream.machine.images, &stream.files);
         }

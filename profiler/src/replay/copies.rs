@@ -7,6 +7,7 @@ use profiler_common::step::End;
 use rayon::prelude::*;
 
 use crate::binary::Locator;
+use crate::cpu::{self, Cpu};
 use crate::machine::{AddressSpace, Machine};
 use crate::perfdata::attr::Attr;
 use crate::perfdata::reader::Metadata;
@@ -61,20 +62,21 @@ impl Copies {
             });
             let samples: Vec<_> = samples.collect();
             self.tables.resize_with(machine.images.count(), OnceLock::new);
-            let is_x86 = metadata.features.arch.as_ref().is_none_or(|arch| arch == "x86_64");
-            let unwind = |(pid, sample): &(u32, Sample)| {
-                if is_x86 {
-                    self.unwind(*pid, sample, machine, locator)
-                } else {
-                    (Vec::new(), End::UnsupportedAbi)
-                }
-            };
+            let cpu = cpu::of_machine(metadata.features.arch.as_deref());
+            let unwind = |(pid, sample): &(u32, Sample)| self.unwind(*pid, sample, cpu, machine, locator);
             self.ahead = samples.par_iter().rev().with_min_len(SAMPLES_A_TASK).map(unwind).collect();
         }
         self.ahead.pop().unwrap_or((Vec::new(), End::NoUserStack))
     }
 
-    fn unwind(&self, pid: u32, sample: &Sample, machine: &Machine, locator: &Locator) -> Unwound {
+    fn unwind(
+        &self,
+        pid: u32,
+        sample: &Sample,
+        cpu: Option<Cpu>,
+        machine: &Machine,
+        locator: &Locator,
+    ) -> Unwound {
         let (empty, images, mut frames) = (AddressSpace::default(), &machine.images, Vec::new());
         let space = machine.space(pid).unwrap_or(&empty);
         let mut rule_at = |address| {
@@ -86,7 +88,7 @@ impl Copies {
             });
             rule_in(image, table.as_ref(), mapping.offset_of(address))
         };
-        let end = match StackCopy::of_sample(sample) {
+        let end = match StackCopy::of_sample(sample, cpu) {
             Ok(copy) if copy.is_of_previous_program(sample.in_kernel, space) => End::NoUserStack,
             Ok(copy) => copy.unwind(&mut rule_at, &mut frames),
             Err(end) => end,

@@ -17,6 +17,7 @@ use super::names::Unnamed;
 use super::resolver::{Context, Files, Resolver};
 use crate::binary::{Elf, is_code};
 use crate::capture::kcore;
+use crate::cpu::{self, Cpu};
 use crate::text::printable;
 
 /// A symbol that claims more than this is no function.
@@ -26,8 +27,7 @@ pub struct Code<'a> {
     /// As its file has it, or else as the running kernel does.
     pub address: u64,
     pub bytes: Vec<u8>,
-    /// 32 or 64.
-    pub bitness: u32,
+    pub cpu: Cpu,
     origin: Origin<'a>,
     context: Context<'a>,
     /// In a module's file: the addresses of operands that the loader fills in, and what with.
@@ -74,7 +74,7 @@ impl<'a> Code<'a> {
         Self {
             address,
             bytes,
-            bitness: 64,
+            cpu: profiler_common::cpu::native::CPU,
             origin,
             context,
             unlinked: BTreeMap::new(),
@@ -86,10 +86,10 @@ impl<'a> Code<'a> {
         let elf = &files.runtime;
         let object =
             elf.object().filter(|_| elf.is_intact()).context("its file has changed since it was opened")?;
-        let bitness = match object.architecture() {
-            Architecture::X86_64 | Architecture::X86_64_X32 => 64,
-            Architecture::I386 => 32,
-            other => bail!("it is {other:?} code, and prof disassembles only x86"),
+        let cpu = match object.architecture() {
+            Architecture::X86_64_X32 => Cpu::X86_64,
+            other => cpu::of_file(other)
+                .with_context(|| format!("it is {other:?} code, and prof disassembles only x86 and arm64"))?,
         };
         let Some(address) = files.address_of(start) else { return Ok(None) };
         let cut = |(base, bytes): (u64, &[u8])| {
@@ -102,7 +102,7 @@ impl<'a> Code<'a> {
             .find(|section| is_code(section) && elf.section_range(section).contains(&address));
         let in_section = || cut((elf.section_range(section.as_ref()?).start, section.as_ref()?.data().ok()?));
         let Some(bytes) = elf.code_segments().find_map(cut).or_else(in_section) else { return Ok(None) };
-        let mut code = Self { bitness, ..Self::new(Origin::File(files), context, address, bytes) };
+        let mut code = Self { cpu, ..Self::new(Origin::File(files), context, address, bytes) };
         if let Some(section) = section.filter(|_| object.kind() == ObjectKind::Relocatable) {
             code.link(elf, &object, &section);
         }
@@ -137,7 +137,7 @@ impl<'a> Code<'a> {
             let is_relative =
                 matches!(relocation.kind(), RelocationKind::Relative | RelocationKind::PltRelative);
             match home {
-                Some(home) if is_relative && is_code(&home) => {
+                Some(home) if is_relative && is_code(&home) && self.cpu != Cpu::Aarch64 => {
                     let target = elf.section_range(&home).start.wrapping_add(symbol.address());
                     *operand = (target.wrapping_add_signed(relocation.addend()).wrapping_sub(place) as u32)
                         .to_le_bytes();

@@ -9,6 +9,7 @@ use syscalls::{Errno, Sysno};
 
 use super::format::narrow;
 use super::{FAULTS_FIELD, Format, IP_FIELD, Value};
+use crate::cpu::native;
 
 pub const ENTRY_EVENT: &str = "raw_syscalls:sys_enter";
 pub const EXIT_EVENT: &str = "raw_syscalls:sys_exit";
@@ -26,7 +27,7 @@ const KERNEL_NAMES: [(&str, &str); 6] = [
     ("umount2", "umount"),
 ];
 const OPEN_FLAGS: &[(u64, &str)] = &[
-    (0o20200000, "TMPFILE"),
+    (libc::O_TMPFILE as u64, "TMPFILE"),
     (0o100, "CREAT"),
     (0o200, "EXCL"),
     (0o400, "NOCTTY"),
@@ -35,10 +36,10 @@ const OPEN_FLAGS: &[(u64, &str)] = &[
     (0o4000, "NONBLOCK"),
     (0o4010000, "SYNC"),
     (0o10000, "DSYNC"),
-    (0o40000, "DIRECT"),
-    (0o100000, "LARGEFILE"),
-    (0o200000, "DIRECTORY"),
-    (0o400000, "NOFOLLOW"),
+    (libc::O_DIRECT as u64, "DIRECT"),
+    (native::O_LARGEFILE, "LARGEFILE"),
+    (libc::O_DIRECTORY as u64, "DIRECTORY"),
+    (libc::O_NOFOLLOW as u64, "NOFOLLOW"),
     (0o1000000, "NOATIME"),
     (0o2000000, "CLOEXEC"),
     (0o10000000, "PATH"),
@@ -129,7 +130,7 @@ impl Signatures {
         };
         let unknown = || {
             if number & COMPAT_BIT != 0 {
-                format!("i386_syscall_{}", number ^ COMPAT_BIT)
+                format!("{}_syscall_{}", native::COMPAT_NAME, number ^ COMPAT_BIT)
             } else {
                 format!("syscall_{number}")
             }

@@ -1,15 +1,17 @@
 //! Unwinds a copy of a thread's registers and stack, with the same step that the kernel runs.
 
 use profiler_common::MAX_USER_FRAMES;
-use profiler_common::ring::PT_REGS_WORDS;
-use profiler_common::rule::{Rule, register};
-use profiler_common::step::{End, Frame, Thread, pt_regs_index};
+use profiler_common::cpu::native::{self, PT_REGS_MODE, PT_REGS_WORDS, pt_regs_index};
+use profiler_common::cpu::{Cpu, aarch64};
+use profiler_common::rule::Rule;
+use profiler_common::step::{End, Frame, Thread};
 
 use super::Table;
 use crate::machine::{AddressSpace, Image, ImageKind};
 use crate::perfdata::sample::Sample;
 
-const REGISTERS: usize = register::IP as usize + 1;
+/// The most that a CPU has.
+const REGISTERS: usize = aarch64::register::IP as usize + 1;
 
 /// The rule at an offset of an image, given its table if it has one.
 pub fn rule_in(image: &Image, table: Option<&Table>, offset: u64) -> Rule {
@@ -21,6 +23,7 @@ pub fn rule_in(image: &Image, table: Option<&Table>, offset: u64) -> Rule {
 }
 
 pub struct StackCopy<'a> {
+    cpu: Cpu,
     /// By DWARF number.
     registers: [Option<u64>; REGISTERS],
     /// Addresses and their bytes, in order.
@@ -29,23 +32,33 @@ pub struct StackCopy<'a> {
 
 impl<'a> StackCopy<'a> {
     /// From the kernel's own copy, as `perf record --call-graph dwarf` asks for it.
-    pub fn of_sample(sample: &Sample<'a>) -> Result<Self, End> {
+    pub fn of_sample(sample: &Sample<'a>, machine: Option<Cpu>) -> Result<Self, End> {
         let user = sample.user_registers.ok_or(End::NoUserStack)?;
-        if !user.is_64_bit {
-            return Err(End::UnsupportedAbi);
-        }
-        let registers = std::array::from_fn(|number| user.by_dwarf_number(number as u8));
-        let sp = registers[usize::from(register::SP)].ok_or(End::UnsupportedAbi)?;
-        Ok(Self { registers, pieces: vec![(sp, sample.user_stack)] })
+        let cpu = match (machine, user.is_64_bit) {
+            (Some(Cpu::X86_64 | Cpu::I386), false) => Cpu::I386,
+            (Some(cpu), true) => cpu,
+            _ => return Err(End::UnsupportedAbi),
+        };
+        let copy = Self::new(cpu, |number| user.by_bit(cpu.perf_bit(number)), Vec::new());
+        let sp = copy.register(cpu.sp()).ok_or(End::UnsupportedAbi)?;
+        Ok(Self { pieces: vec![(sp, sample.user_stack)], ..copy })
     }
 
     /// From what our BPF program sends.
     pub fn of_pages(pt_regs: &[u64; PT_REGS_WORDS], pieces: Vec<(u64, &'a [u8])>) -> Self {
-        Self { registers: std::array::from_fn(|number| Some(pt_regs[pt_regs_index(number as u8)])), pieces }
+        let cpu = native::cpu_in_mode(pt_regs[PT_REGS_MODE]).unwrap_or(native::CPU);
+        Self::new(cpu, |number| Some(pt_regs[pt_regs_index(number)]), pieces)
+    }
+
+    pub(super) fn new(cpu: Cpu, register: impl Fn(u8) -> Option<u64>, pieces: Vec<(u64, &'a [u8])>) -> Self {
+        let registers = std::array::from_fn(|number| {
+            Some(number as u8).filter(|&number| number <= cpu.ip()).and_then(&register)
+        });
+        Self { cpu, registers, pieces }
     }
 
     pub fn ip(&self) -> u64 {
-        self.register(register::IP).unwrap_or(0)
+        self.register(self.cpu.ip()).unwrap_or(0)
     }
 
     /// Inside `execve`, the registers are still those of the program that has just been unmapped.
@@ -56,8 +69,12 @@ impl<'a> StackCopy<'a> {
     /// Appends the frames, leaf first, and says how they ended.
     pub fn unwind(&self, rule_at: &mut impl FnMut(u64) -> Rule, frames: &mut Vec<u64>) -> End {
         let value = |number| self.register(number).unwrap_or(0);
-        let mut frame =
-            Frame::sampled(self.ip(), value(register::SP), value(register::FP), value(register::BX));
+        let mut frame = Frame::sampled(
+            self.ip(),
+            value(self.cpu.sp()),
+            value(self.cpu.fp()),
+            self.cpu.bx().map_or(0, value),
+        );
         for _ in 0..MAX_USER_FRAMES {
             let rule = rule_at(frame.pc);
             frames.extend(frame.address(rule));
@@ -72,13 +89,22 @@ impl<'a> StackCopy<'a> {
 }
 
 impl Thread for StackCopy<'_> {
+    fn cpu(&self) -> Cpu {
+        self.cpu
+    }
+
+    fn address_mask(&self) -> u64 {
+        crate::cpu::address_mask(self.cpu)
+    }
+
     fn read(&self, address: u64) -> Option<u64> {
         let after = self.pieces.partition_point(|&(start, _)| start <= address);
         let (start, bytes) = self.pieces[after.checked_sub(1)?];
-        bytes
-            .get(usize::try_from(address - start).ok()?..)?
-            .first_chunk()
-            .map(|&word| u64::from_le_bytes(word))
+        let rest = bytes.get(usize::try_from(address - start).ok()?..)?;
+        match self.cpu.word_bytes() {
+            4 => rest.first_chunk().map(|&word| u32::from_le_bytes(word).into()),
+            _ => rest.first_chunk().map(|&word| u64::from_le_bytes(word)),
+        }
     }
 
     fn register(&self, number: u8) -> Option<u64> {

@@ -3,11 +3,15 @@
 mod cfi;
 mod code;
 mod copy;
+mod go;
 mod spans;
+mod state;
 mod table;
 
 #[cfg(test)]
 mod tests;
 
+pub use self::code::{Executed, Frames, Trampoline};
 pub use self::copy::{StackCopy, rule_in};
+pub use self::state::State;
 pub use self::table::Table;

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use gimli::DebugFrame;
-use profiler_common::rule::{Rule, Slot, register};
+use profiler_common::cpu::Cpu;
+use profiler_common::rule::Rule;
 
-use super::{cfi, code};
+use super::{cfi, code, go};
 use crate::binary::go::GoTable;
 use crate::binary::{Elf, frame_info};
 
@@ -22,23 +22,23 @@ pub struct Spans(Vec<Span>);
 
 impl Spans {
     /// `debug` is asked only for a file with no `.eh_frame` to speak of.
-    pub fn of(elf: &Elf, debug: impl FnOnce() -> Option<Elf>) -> Self {
+    pub fn of(elf: &Elf, cpu: Cpu, debug: impl FnOnce() -> Option<Elf>) -> Self {
         let mut spans = Self::default();
         let Some(object) = elf.object() else { return spans };
-        if let Some(go) = GoTable::of(elf) {
-            spans.fill_gaps(go_spans(&go));
+        if let Some(table) = GoTable::of(elf) {
+            spans.fill_gaps(go::spans(elf, &table, cpu));
         }
         if let Some((section, bases)) = frame_info::eh_frame(&object) {
-            spans.fill_gaps(cfi::spans(&section, &bases));
+            spans.fill_gaps(cfi::spans(&section, &bases, cpu));
         }
         let code_bytes: u64 = elf.code_segments().map(|(_, code)| code.len() as u64).sum();
         let covered: u64 = spans.0.iter().map(|span| span.addresses.end - span.addresses.start).sum();
         let in_debug_file = || (covered < code_bytes / 2).then(debug)??.section(".debug_frame");
         if let Some(bytes) = elf.section(".debug_frame").or_else(in_debug_file) {
-            let section = DebugFrame::new(&bytes, frame_info::endian_of(&object));
-            spans.fill_gaps(cfi::spans(&section, &gimli::BaseAddresses::default()));
+            let section = frame_info::debug_frame(&object, &bytes);
+            spans.fill_gaps(cfi::spans(&section, &gimli::BaseAddresses::default(), cpu));
         }
-        let from_code = code::spans(elf, &object, &spans);
+        let from_code = code::spans(elf, &object, cpu, &spans);
         spans.fill_gaps(from_code);
         spans
     }
@@ -66,26 +66,4 @@ impl Spans {
     pub fn as_slice(&self) -> &[Span] {
         &self.0
     }
-}
-
-fn go_spans(go: &GoTable) -> Vec<Span> {
-    let mut spans = Vec::new();
-    for function in go.functions() {
-        let addresses = function.addresses.clone();
-        // Go calls its signal handler a top frame too, though the interrupted code lies below it.
-        if function.is_top_frame && !function.name.starts_with(b"runtime.sigtramp") {
-            spans.push(Span { addresses, rule: Rule::ROOT });
-        } else if function.is_top_frame || function.switches_stack {
-            spans.push(Span { addresses, rule: Rule::MISSING });
-        } else {
-            spans.extend(go.frame_sizes(&function).map(|(addresses, size)| {
-                Span {
-                    addresses,
-                    rule: Rule::from_register(register::SP, size.saturating_add(8))
-                        .with_slots(Slot::LOST, Slot::LOST),
-                }
-            }));
-        }
-    }
-    spans
 }

@@ -5,16 +5,17 @@ use std::ops::Range;
 use bytes::Bytes;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
-use object::{Architecture, Object};
+use object::Object;
 use profiler_common::rule::Rule;
 use profiler_common::table::{BLOCK_BITS, RULE_BITS, find_rule};
 
 use super::spans::Spans;
 use crate::binary::Elf;
+use crate::cpu;
 use crate::private_cache::PrivateCache;
 
 /// Count up when the same file would give another table.
-const CACHE_KIND: &str = "unwind-1";
+const CACHE_KIND: &str = "unwind-3";
 /// A file with less code is quicker to convert than to look up.
 const MIN_CACHED_CODE_BYTES: u64 = 64 << 10;
 
@@ -36,9 +37,12 @@ impl AsRef<[u8]> for Words {
 }
 
 impl Table {
-    /// `None` for a file without x86-64 code. `debug` finds its debug file, should that be needed.
+    /// `None` for a file without code of a CPU that prof knows. `debug` finds its debug file, should that be needed.
     pub fn of(elf: &Elf, debug: impl FnOnce() -> Option<Elf>) -> Option<Self> {
-        (elf.object()?.architecture() == Architecture::X86_64).then_some(())?;
+        let cpu = elf
+            .object()
+            .filter(Object::is_little_endian)
+            .and_then(|object| cpu::of_file(object.architecture()))?;
         let segments =
             elf.code_segments().filter_map(|(start, code)| elf.offsets_of(start..start + code.len() as u64));
         let file_offsets = segments.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))?;
@@ -51,7 +55,7 @@ impl Table {
         let stored = cached.unwrap_or_else(|| {
             // With a debug file, the table depends on more than the key says.
             let mut asked_for_debug = false;
-            let spans = Spans::of(elf, || {
+            let spans = Spans::of(elf, cpu, || {
                 asked_for_debug = true;
                 debug()
             });

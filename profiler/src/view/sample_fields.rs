@@ -3,14 +3,12 @@
 use std::io::{self, Write};
 
 use super::script_fields::{Field, Fields};
+use crate::cpu;
 use crate::perfdata::cursor::Words;
 use crate::perfdata::sample::{Branch, Sample};
 use crate::replay::{Replay, Step};
 use crate::symbols::{Naming, RecordedKernel, SiteId};
 use crate::tracepoint::Format;
-
-const X86_REGISTERS: &str =
-    "AX BX CX DX SI DI BP SP IP FLAGS CS SS DS ES FS GS R8 R9 R10 R11 R12 R13 R14 R15";
 
 /// Those that stand before the sample's address.
 pub fn write_before(
@@ -68,13 +66,12 @@ pub fn write_after(fields: Fields, step: &Step, sample: &Sample, out: &mut Vec<u
 
 /// At the interrupt, and in user space. Empty where the sample has none.
 pub fn registers(step: &Step, sample: &Sample) -> [String; 2] {
-    let (events, is_x86) =
-        (&step.metadata.events, step.metadata.features.arch.as_ref().is_none_or(|arch| arch.contains("86")));
+    let (events, cpu) = (&step.metadata.events, cpu::of_machine(step.metadata.features.arch.as_deref()));
     let attr = &events[step.origin.event].attr;
     let text = |mask: u64, found: Option<(u64, Words)>| {
         let Some((abi, values)) = found else { return String::new() };
         let name = |bit: usize| {
-            X86_REGISTERS.split(' ').nth(bit).filter(|_| is_x86).map_or(format!("r{bit}"), str::to_owned)
+            cpu.and_then(|cpu| cpu::perf_register_name(cpu, bit)).map_or(format!("r{bit}"), str::to_owned)
         };
         let pairs = (0..64)
             .filter(|bit| mask >> bit & 1 != 0)
