@@ -4,13 +4,16 @@
 mod support;
 
 mod annotate;
+mod arm64;
 mod browser;
 mod cases;
 mod chroot;
 mod diff;
 mod errors;
 mod exports;
+mod go;
 mod guest;
+mod i386;
 mod kernel_fixtures;
 mod locks;
 mod names;

@@ -1,6 +1,7 @@
 //! A folder to work in, a shell to run prof from, and ways to read what it prints.
 
 pub mod fixture;
+pub mod portable;
 pub mod samples;
 pub mod terminal;
 pub mod web;
@@ -18,7 +19,7 @@ use self::samples::Samples;
 pub const CFLAGS: &str = "-O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-inline -fno-ipa-icf";
 const SECONDS_A_SCRIPT: &str = "300";
 
-/// Leaves the test unless all of these are there: `"root"`, commands, or absolute paths.
+/// Leaves the test unless all of these are there: `"root"`, `$VARIABLES`, commands, or absolute paths.
 macro_rules! needs {
     ($($need:expr),+) => {
         if !$crate::support::has_all(&[$($need),+]) {
@@ -36,6 +37,7 @@ pub fn has_all(needs: &[&str]) -> bool {
             .args(["test", "own programs"])
             .output()
             .is_ok_and(|output| output.status.success()),
+        variable if let Some(name) = variable.strip_prefix('$') => std::env::var_os(name).is_some(),
         path if path.starts_with('/') => Path::new(path).exists(),
         command => in_path(command),
     };

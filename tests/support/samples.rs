@@ -14,7 +14,7 @@ pub struct Frame {
     pub file: String,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Sample {
     pub thread: String,
     pub pid: String,
@@ -63,6 +63,21 @@ impl Samples {
                 .collect(),
             warnings: output.stderr,
         }
+    }
+
+    /// Those whose user stack is like this pattern.
+    pub fn having(&self, stack: &str) -> Self {
+        let patterns: Vec<&str> = stack.split(' ').collect();
+        let all = self.all.iter().filter(|sample| is_stack(&sample.user, &patterns)).cloned().collect();
+        Self { all, warnings: self.warnings.clone() }
+    }
+
+    /// The first stack must have three times the samples of the second, within five standard deviations.
+    #[track_caller]
+    pub fn expect_three_to_one(&self, three: &str, one: &str) {
+        let [three, one] = [three, one].map(|stack| self.having(stack).all.len() as f64);
+        let all = three + one;
+        assert!(all >= 100.0 && (one - all / 4.0).abs() < 5.0 * (all * 3.0 / 16.0).sqrt(), "{three} to {one}");
     }
 
     /// How many samples have this frame in the kernel.

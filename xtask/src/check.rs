@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Kernel};
-use crate::{dist, ebpf, npm, packages};
+use crate::{arm64, dist, ebpf, npm, packages};
 
 /// The compilers that build the tests' programs, and the tools that serve as oracles.
 const PACKAGES: &[&str] = &[
@@ -21,7 +21,9 @@ const PACKAGES: &[&str] = &[
     "g++",
     "gdb",
     "golang-go",
+    "lib32gcc-12-dev",
     "libc6-dbg",
+    "libc6-dev-i386",
     "linux-perf",
     "lld-22",
     "llvm-22",
@@ -52,6 +54,10 @@ pub fn test(sh: &Shell) -> Result<()> {
             sh.set_var("VMLINUX", folder.join(format!("usr/lib/debug/boot/vmlinux-{release}")))
         }
         Err(error) => ensure!(!is_ci(), error),
+    }
+    if let Err(error) = arm64::prepare(sh, guest::KERNELS[0]) {
+        ensure!(!is_ci(), error);
+        eprintln!("{error:#}\nThe tests for arm64 will be skipped.");
     }
     cmd!(sh, "cargo test --locked --lib --bins").run()?;
     let tests = integration_tests(sh)?;
@@ -99,6 +105,20 @@ pub fn in_guests(
             kernel.run(sh, cpus, command)
         })?;
         ensure!(status == 0, "the command failed with status {status} under Linux {}", kernel.release);
+    }
+    Ok(())
+}
+
+/// Runs a command there, or else the tests for arm64, or those that match `filters`.
+pub fn in_arm64_guests(sh: &Shell, versions: &[String], command: Option<&str>, filters: &[String]) -> Result<()> {
+    for version in versions {
+        arm64::prepare(sh, version)?;
+        if let Some(command) = command {
+            arm64::run(sh, command)?;
+        } else {
+            let (tests, all) = (integration_tests(sh)?, filters.is_empty().then_some("arm64::"));
+            cmd!(sh, "bash xtask/run-tests.sh {tests} {all...} {filters...}").run()?;
+        }
     }
     Ok(())
 }

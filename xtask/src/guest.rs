@@ -37,18 +37,22 @@ impl Drop for Helper {
 
 impl Kernel {
     /// The cloud flavour is small, and so is its debug package.
-    pub fn fetch(sh: &Shell, version: &str, with_debug_files: bool) -> Result<Self> {
-        let meta = if version == KERNELS[0] {
-            "linux-image-cloud-amd64".to_owned()
+    pub fn meta_package(version: &str, architecture: &str) -> String {
+        if version == KERNELS[0] {
+            format!("linux-image-cloud-{architecture}")
         } else {
-            format!("linux-image-{version}-cloud-amd64")
-        };
-        let find_release = || {
-            let depends = cmd!(sh, "apt-cache depends {meta}").ignore_stderr().read().ok()?;
-            depends
-                .lines()
-                .find_map(|line| Some(line.trim().strip_prefix("Depends: linux-image-")?.to_owned()))
-        };
+            format!("linux-image-{version}-cloud-{architecture}")
+        }
+    }
+
+    /// In what `apt-cache depends` says of that package.
+    pub fn release_in(depends: &str) -> Option<String> {
+        depends.lines().find_map(|line| Some(line.trim().strip_prefix("Depends: linux-image-")?.to_owned()))
+    }
+
+    pub fn fetch(sh: &Shell, version: &str, with_debug_files: bool) -> Result<Self> {
+        let meta = Self::meta_package(version, "amd64");
+        let find_release = || Self::release_in(&cmd!(sh, "apt-cache depends {meta}").ignore_stderr().read().ok()?);
         let cached = find_release()
             .filter(|release| tool_cache().is_ok_and(|cache| cache.join("kernels").join(release).exists()));
         let release = match cached {
@@ -133,13 +137,20 @@ impl Kernel {
     }
 
     fn make_initrd(&self, sh: &Shell, scratch: &Path) -> Result<PathBuf> {
-        let Self { release, folder } = self;
         let _inside = sh.push_dir(sh.create_dir(scratch.join("initrd"))?);
         sh.copy_file("/bin/busybox", "busybox")?;
         sh.write_file("init", INIT)?;
         std::fs::set_permissions(sh.current_dir().join("init"), PermissionsExt::from_mode(0o755))?;
+        unpack_modules(sh, self, &["virtio_pci", "virtiofs"])?;
+        cmd!(sh, "cpio --quiet -o -H newc -O ../initrd.cpio").stdin(cmd!(sh, "ls").read()?).quiet().run()?;
+        Ok(scratch.join("initrd.cpio"))
+    }
+}
+
+/// Unpacks modules and those that they need into the current folder, numbered in the order of loading.
+pub fn unpack_modules(sh: &Shell, Kernel { release, folder }: &Kernel, names: &[&str]) -> Result<()> {
         let needed =
-            cmd!(sh, "modprobe -d {folder} -S {release} -a --show-depends virtio_pci virtiofs").read()?;
+            cmd!(sh, "modprobe -d {folder} -S {release} -a --show-depends {names...}").read()?;
         let mut modules = Vec::new();
         for path in needed.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim) {
             if !modules.contains(&path) {
@@ -150,7 +161,5 @@ impl Kernel {
                 modules.push(path);
             }
         }
-        cmd!(sh, "cpio --quiet -o -H newc -O ../initrd.cpio").stdin(cmd!(sh, "ls").read()?).quiet().run()?;
-        Ok(scratch.join("initrd.cpio"))
-    }
+Ok(())
 }

@@ -1,5 +1,6 @@
 //! The project's tasks: `cargo xtask --help`.
 
+mod arm64;
 mod bench;
 mod check;
 mod dist;
@@ -26,6 +27,9 @@ enum Task {
         /// The versions of Linux
         #[arg(short, long, value_parser = guest::KERNELS, default_values = guest::KERNELS)]
         kernel: Vec<String>,
+        /// Take an arm64 guest instead
+        #[arg(long, conflicts_with = "cpus")]
+        arm64: bool,
         /// Run this shell command instead
         #[arg(long, conflicts_with = "filters")]
         run: Option<String>,
@@ -60,6 +64,8 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => check::test(&sh),
         Task::Lint => check::lint(&sh),
+        Task::Guest { arm64: true, kernel, run, filters, .. } => {
+ check::in_arm64_guests(&sh, &kernel, run.as_deref(), &filters) }
         Task::Guest { kernel, run: Some(command), cpus, .. } => {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }

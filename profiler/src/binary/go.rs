@@ -11,6 +11,8 @@ use crate::text::until_nul;
 
 const MAGIC_1_18: u32 = 0xffff_fff0;
 const MAGIC_1_20: u32 = 0xffff_fff1;
+/// The place of the first function's address in `runtime.moduledata`.
+const MODULE_TEXT_WORD: usize = 22;
 /// The number of the table that says which inlined call an instruction belongs to.
 const PCDATA_INLINE_INDEX: u32 = 2;
 
@@ -44,23 +46,47 @@ pub struct GoFunction<'a> {
     unit: u32,
 }
 
+/// Its address and its bytes. For a position-independent file, another linker merges its section into a larger one.
+fn find_table(elf: &Elf, object: &object::File) -> Option<(u64, Bytes)> {
+    let section = |name| Some((object.section_by_name(name)?.address(), elf.section(name)?));
+    section(".gopclntab").or_else(|| section(".data.rel.ro.gopclntab")).or_else(|| {
+        object.section_by_name(".go.buildinfo")?;
+        let (address, bytes) = section(".data.rel.ro")?;
+        let is_header = |word: &[u8; 8]| matches!(word, [0xf0 | 0xf1, 0xff, 0xff, 0xff, 0, 0, 1 | 4, 4 | 8]);
+        let start = 8 * bytes.as_chunks().0.iter().position(is_header)?;
+        Some((address.wrapping_add(start as u64), bytes.slice(start..)))
+    })
+}
+
 impl GoTable {
     pub fn of(elf: &Elf) -> Option<Self> {
         let object = elf.object()?;
-        let bytes = elf.section(".gopclntab").or_else(|| elf.section(".data.rel.ro.gopclntab"))?;
+        let (address, bytes) = find_table(elf, &object)?;
         let swapped = object.is_little_endian() != cfg!(target_endian = "little");
         let mut header = Cursor::new(&bytes, swapped);
         let magic = header.u32().filter(|magic| [MAGIC_1_18, MAGIC_1_20].contains(magic))?;
         let (_padding, instruction_bytes, pointer_bytes) = (header.u16()?, header.u8()?, header.u8()?);
         let mut word = || if pointer_bytes == 8 { header.u64() } else { header.u32().map(u64::from) };
         let (count, _file_count, text) = (word()?, word()?, word()?);
+        // Go 1.26 has moved it from here to the description of the module. Another linker puts C code before it.
+        let relocated = |at: u64| object.dynamic_relocations()?.find(|&(place, _)| place == at).map(|(_, with)| with.addend() as u64);
+        let pointer = |value: u64, at: u64| Some(value).filter(|&value| value != 0).or_else(|| relocated(at));
+        let in_module = || {
+            let (module, place) = (object.section_by_name(".go.module")?, MODULE_TEXT_WORD * usize::from(pointer_bytes));
+            let mut field = Cursor::new(module.data().ok()?.get(place..)?, swapped);
+            let value = if pointer_bytes == 8 { field.u64()? } else { field.u32()?.into() };
+            pointer(value, module.address().wrapping_add(place as u64))
+        };
+        let text = pointer(text, address.wrapping_add(8 + 2 * u64::from(pointer_bytes)))
+            .or_else(in_module)
+            .or_else(|| Some(object.section_by_name(".text")?.address()))?;
         let mut offset = || word().map(|offset| offset as usize).filter(|&offset| offset <= bytes.len());
         Some(Self {
             swapped,
             has_start_line: magic == MAGIC_1_20,
             instruction_bytes: instruction_bytes.into(),
             count: (count as usize).min(bytes.len() / 8),
-            text: if text == 0 { object.section_by_name(".text")?.address() } else { text },
+            text,
             names: offset()?,
             units: offset()?,
             files: offset()?,

@@ -74,9 +74,10 @@ impl<'a, S: UnwindSection<Slice<'a>>> Converter<'_, 'a, S> {
         }
     }
 
-    /// The reverse, which is the same exchange.
+    /// The reverse.
     fn register(&self, number: u8) -> Register {
-        Register(self.number(Register(number.into())).unwrap_or(number).into())
+        let narrow = DWARF_NUMBERS.iter().position(|&own| own == number).filter(|_| self.cpu == Cpu::I386);
+        Register(narrow.map_or(number.into(), |position| position as u16))
     }
 
     fn rule(&self, row: &UnwindTableRow<usize>) -> Option<Rule> {

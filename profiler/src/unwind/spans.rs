@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use profiler_common::cpu::Cpu;
-use profiler_common::rule::Rule;
+use profiler_common::rule::{Rule, kind};
 
 use super::{cfi, code, go};
 use crate::binary::go::GoTable;
@@ -40,6 +40,13 @@ impl Spans {
         }
         let from_code = code::spans(elf, &object, cpu, &spans);
         spans.fill_gaps(from_code);
+        // In the system call with which a trampoline ends, a thread is just past it.
+        let trampolines = spans.0.iter().filter(|span| span.rule.kind() == kind::SIGNAL);
+        let past = |span: &Span| Span { addresses: span.addresses.end..span.addresses.end.saturating_add(1), rule: span.rule };
+        let ends: Vec<_> = trampolines.map(past).collect();
+        if !ends.is_empty() {
+            spans.fill_gaps(ends);
+        }
         spans
     }
 
