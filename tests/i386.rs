@@ -1,23 +1,28 @@
 //! 32-bit x86 processes on a 64-bit kernel.
 
+use crate::support::Sandbox;
 use crate::support::portable::{expect_c_lock, expect_c_stacks};
-use crate::support::{Sandbox, assert_has};
 
 const LIBC: &str = "/usr/lib32/libc.a";
 
 /// gcc-multilib would add a link to the kernel's headers, but cannot be installed beside a cross compiler.
 fn built_with(flags: &str) -> Sandbox {
-    Sandbox::with_app(&format!("gcc $CFLAGS -m32 -idirafter /usr/include/x86_64-linux-gnu -pthread {flags}"), "portable.c")
+    Sandbox::with_app(
+        &format!("gcc $CFLAGS -m32 -idirafter /usr/include/x86_64-linux-gnu -pthread {flags}"),
+        "portable.c",
+    )
 }
 
 #[test]
 fn stacks_are_whole_in_the_kernel() {
     needs!("root", "gcc", LIBC);
-    for flags in ["", "-static -fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables -g0 -fno-omit-frame-pointer"] {
+    for flags in
+        ["", "-static -fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables -g0 -fno-omit-frame-pointer"]
+    {
         let sandbox = built_with(flags);
         let output = sandbox.ok("prof record -v -e cpu-clock -F 1999 -- ./app 100");
         expect_c_stacks(&sandbox.samples(""));
-        assert_has(&output.stderr, "in the kernel");
+        assert!(output.number_before("% were unwound in the kernel") > 50.0, "{}", output.stderr);
     }
 }
 
@@ -34,7 +39,9 @@ fn copies_that_perf_made_are_unwound() {
     needs!("sampling", "gcc", "perf", LIBC);
     let sandbox = built_with("");
     sandbox.ok("perf record -q -o perf.data --call-graph dwarf -e cpu-clock:u -F 999 -- ./app 60");
-    sandbox.samples("").expect_three_to_one("leaf three split main ... _start", "leaf one split main ... _start");
+    sandbox
+        .samples("")
+        .expect_three_to_one("leaf three split main ... _start", "leaf one split main ... _start");
 }
 
 #[test]

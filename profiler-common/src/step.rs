@@ -134,13 +134,16 @@ impl Frame {
             _ => return Err(End::NoRule),
         };
         let anchor = base.wrapping_add_signed(offset);
-        let return_address = match rule.kind() {
-            kind::RETURN_IN_REGISTER => self.register(rule.register(), thread)?,
-            _ => read(thread, anchor.wrapping_add_signed(-word))?,
+        let is_in_register = rule.kind() == kind::RETURN_IN_REGISTER
+            || (rule.kind() == kind::GO_INJECTED && low == 0 && cpu.has_link_register());
+        let return_address = if is_in_register {
+            self.register(rule.register(), thread)?
+        } else {
+            read(thread, anchor.wrapping_add_signed(-word))?
         };
         if return_address == 0 {
-            // Runtimes end a stack this way, but after a guess it is just some zero.
-            return Err(if rule.kind() == kind::TRY_FP { End::NoRule } else { End::Root });
+            // Runtimes end a stack this way. After a guess it is just some zero, and a register may be unknown.
+            return Err(if rule.kind() == kind::TRY_FP || is_in_register { End::NoRule } else { End::Root });
         }
         let slots = if rule.slots_count_from_fp() { self.fp } else { anchor };
         let saved = |words: i8| slots.wrapping_add_signed(i64::from(words) * word);

@@ -55,7 +55,7 @@ void realigned(int bytes)
 
 void large_frame(void)
 {
-    volatile char room[20000];
+    volatile char room[5000];
     room[0] = 0;
     realigned(100 + sink % 2);
 }

@@ -4,18 +4,23 @@ use serde_json::Value;
 
 use super::samples::Samples;
 
-/// Where a thread begins. glibc's names for that are in its debug file.
-const ROOTS: &str = "_start|*clone*|thread_start|*libc.so*";
-
 #[track_caller]
 pub fn expect_c_stacks(samples: &Samples) {
-    samples.expect(&format!("at least 99% of samples have the stack: ... main|in_thread ... {ROOTS}"));
+    samples.expect_whole(99);
     samples.expect_three_to_one("leaf three split main ... _start", "leaf one split main ... _start");
     for (phase, leaf, stack) in [
         ("large_frame", "leaf", "leaf busy realigned large_frame main ... _start"),
         ("sort", "leaf", "leaf busy compare ... qsort* sort main ... _start"),
-        ("signal_plain", "leaf", "leaf busy plain_handler * await_signal interrupted signal_plain main ... _start"),
-        ("signal_informed", "leaf", "leaf busy informed_handler * await_signal interrupted signal_informed main ... _start"),
+        (
+            "signal_plain",
+            "leaf",
+            "leaf busy plain_handler * await_signal interrupted signal_plain main ... _start",
+        ),
+        (
+            "signal_informed",
+            "leaf",
+            "leaf busy informed_handler * await_signal interrupted signal_informed main ... _start",
+        ),
         ("read_clock", "*", "... read_clock main ... _start"),
         ("call_kernel", "*", "... call_kernel main ... _start"),
         ("other_thread", "leaf", "leaf busy in_thread * *"),
@@ -43,13 +48,17 @@ pub fn expect_go_stacks(samples: &Samples, has_c_names: bool) {
     const MAIN: &str = "main.repeat main.main runtime.main runtime.goexit*";
     const TO_C: &str = "* runtime.asmcgocall* runtime.cgocall main._Cfunc_*";
     const FROM_C: &str = "main.repeat main.calledBack ... runtime.cgocallback* crosscall2 ...";
-    let c = |names: &str| if has_c_names { names.to_owned() } else { names.split(' ').map(|_| "*").collect::<Vec<_>>().join(" ") };
+    let c = |names: &str| {
+        if has_c_names {
+            names.to_owned()
+        } else {
+            names.split(' ').map(|_| "*").collect::<Vec<_>>().join(" ")
+        }
+    };
     let (spin, calls_back) = (c("c_spin c_outer"), c("c_calls_back"));
     let called_back = format!("{FROM_C} {calls_back} {TO_C} main.callBack ... runtime.goexit*");
 
-    samples.expect(&format!(
-        "at least 99% of samples have the stack: ... runtime.goexit*|runtime.mcall|runtime.mstart*|runtime.rt0_go*|runtime.morestack*|gogo|*switches*|{ROOTS}"
-    ));
+    samples.expect_whole(99);
     samples.expect_three_to_one(
         &format!("main.spin main.three main.split {MAIN}"),
         &format!("main.spin main.one main.split {MAIN}"),
@@ -63,12 +72,23 @@ pub fn expect_go_stacks(samples: &Samples, has_c_names: bool) {
         samples.expect(&format!("at least 10 samples have the stack: {stack}"));
     }
     for (inside, stack) in [
-        ("runtime.callers.func1", format!("... runtime.systemstack* runtime.callers ... main.onSystemStack {MAIN}")),
+        (
+            "runtime.callers.func1",
+            format!("... runtime.systemstack* runtime.callers ... main.onSystemStack {MAIN}"),
+        ),
         ("runtime.copystack runtime.newstack", "... runtime.morestack* * ... runtime.goexit*".to_owned()),
-        ("time.now*|runtime.walltime*|runtime.nanotime1*", "... runtime.goexit*|runtime.mcall|runtime.mstart*".to_owned()),
-        ("runtime.sigtramp*", "... runtime.sigtramp* * * ... runtime.goexit*|runtime.mcall|runtime.mstart*".to_owned()),
+        (
+            "time.now*|runtime.walltime*|runtime.nanotime1*",
+            "... runtime.goexit*|runtime.mcall|runtime.mstart*".to_owned(),
+        ),
+        (
+            "runtime.sigtramp*",
+            "... runtime.sigtramp* * * ... runtime.goexit*|runtime.mcall|runtime.mstart*".to_owned(),
+        ),
     ] {
         let samples = samples.having(&format!("... {inside} ..."));
-        samples.expect("at least 3 samples").expect(&format!("at least 80% of samples have the stack: {stack}"));
+        samples
+            .expect("at least 3 samples")
+            .expect(&format!("at least 80% of samples have the stack: {stack}"));
     }
 }

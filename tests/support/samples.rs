@@ -72,12 +72,25 @@ impl Samples {
         Self { all, warnings: self.warnings.clone() }
     }
 
+    /// By prof's own account, which knows a root from a frame that it could not get past.
+    #[track_caller]
+    pub fn expect_whole(&self, percent: usize) {
+        let cut = Regex::new(r"(\d+) stacks? cut")
+            .unwrap()
+            .captures(&self.warnings)
+            .map_or(0, |found| found[1].parse().unwrap());
+        assert!(100 * cut <= (100 - percent) * self.all.len(), "of {}: {}", self.all.len(), self.warnings);
+    }
+
     /// The first stack must have three times the samples of the second, within five standard deviations.
     #[track_caller]
     pub fn expect_three_to_one(&self, three: &str, one: &str) {
         let [three, one] = [three, one].map(|stack| self.having(stack).all.len() as f64);
         let all = three + one;
-        assert!(all >= 100.0 && (one - all / 4.0).abs() < 5.0 * (all * 3.0 / 16.0).sqrt(), "{three} to {one}");
+        assert!(
+            all >= 100.0 && (one - all / 4.0).abs() < 5.0 * (all * 3.0 / 16.0).sqrt(),
+            "{three} to {one}"
+        );
     }
 
     /// How many samples have this frame in the kernel.

@@ -9,8 +9,9 @@ cp -r "$1" "$scratch/work"
 cp "${ARM64_GUEST:?}/root.cpio" "$scratch/initrd"
 (cd "$scratch" && find work | cpio --quiet -o -H newc >>initrd)
 truncate -s 1G "$scratch/disk"
-# QEMU's own way to sign pointers is many times faster than the architecture's. One thread: see guest.rs.
-timeout --foreground 900 qemu-system-aarch64 -M virt -accel tcg,thread=single -cpu max,pauth-impdef=on,sve=off -smp 2 -m 2G \
+# QEMU's own way to sign pointers is many times faster than the architecture's.
+# The guest's time is a count of its instructions, so this machine's speed and load change no result.
+timeout --foreground 900 qemu-system-aarch64 -M virt -icount shift=1,sleep=off -cpu max,pauth-impdef=on,sve=off -smp 1 -m 2G \
     -nodefaults -nic none -display none -no-reboot -serial "file:$scratch/console" \
     -drive "file=$scratch/disk,format=raw,if=none,id=disk,cache=unsafe" -device virtio-blk-device,drive=disk \
     -kernel "$ARM64_GUEST/kernel" -initrd "$scratch/initrd" -append 'console=ttyAMA0 quiet panic=-1 cryptomgr.notests' </dev/null

@@ -110,7 +110,12 @@ pub fn in_guests(
 }
 
 /// Runs a command there, or else the tests for arm64, or those that match `filters`.
-pub fn in_arm64_guests(sh: &Shell, versions: &[String], command: Option<&str>, filters: &[String]) -> Result<()> {
+pub fn in_arm64_guests(
+    sh: &Shell,
+    versions: &[String],
+    command: Option<&str>,
+    filters: &[String],
+) -> Result<()> {
     for version in versions {
         arm64::prepare(sh, version)?;
         if let Some(command) = command {

@@ -52,7 +52,8 @@ impl Kernel {
 
     pub fn fetch(sh: &Shell, version: &str, with_debug_files: bool) -> Result<Self> {
         let meta = Self::meta_package(version, "amd64");
-        let find_release = || Self::release_in(&cmd!(sh, "apt-cache depends {meta}").ignore_stderr().read().ok()?);
+        let find_release =
+            || Self::release_in(&cmd!(sh, "apt-cache depends {meta}").ignore_stderr().read().ok()?);
         let cached = find_release()
             .filter(|release| tool_cache().is_ok_and(|cache| cache.join("kernels").join(release).exists()));
         let release = match cached {
@@ -149,17 +150,13 @@ impl Kernel {
 
 /// Unpacks modules and those that they need into the current folder, numbered in the order of loading.
 pub fn unpack_modules(sh: &Shell, Kernel { release, folder }: &Kernel, names: &[&str]) -> Result<()> {
-        let needed =
-            cmd!(sh, "modprobe -d {folder} -S {release} -a --show-depends {names...}").read()?;
-        let mut modules = Vec::new();
-        for path in needed.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim) {
-            if !modules.contains(&path) {
-                sh.write_file(
-                    format!("{:02}.ko", modules.len()),
-                    cmd!(sh, "xz -dcf {path}").output()?.stdout,
-                )?;
-                modules.push(path);
-            }
+    let needed = cmd!(sh, "modprobe -d {folder} -S {release} -a --show-depends {names...}").read()?;
+    let mut modules = Vec::new();
+    for path in needed.lines().filter_map(|line| line.strip_prefix("insmod ")).map(str::trim) {
+        if !modules.contains(&path) {
+            sh.write_file(format!("{:02}.ko", modules.len()), cmd!(sh, "xz -dcf {path}").output()?.stdout)?;
+            modules.push(path);
         }
-Ok(())
+    }
+    Ok(())
 }

@@ -65,7 +65,8 @@ fn main() -> Result<()> {
         Task::Test => check::test(&sh),
         Task::Lint => check::lint(&sh),
         Task::Guest { arm64: true, kernel, run, filters, .. } => {
- check::in_arm64_guests(&sh, &kernel, run.as_deref(), &filters) }
+            check::in_arm64_guests(&sh, &kernel, run.as_deref(), &filters)
+        }
         Task::Guest { kernel, run: Some(command), cpus, .. } => {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }

@@ -69,10 +69,16 @@ impl GoTable {
         let mut word = || if pointer_bytes == 8 { header.u64() } else { header.u32().map(u64::from) };
         let (count, _file_count, text) = (word()?, word()?, word()?);
         // Go 1.26 has moved it from here to the description of the module. Another linker puts C code before it.
-        let relocated = |at: u64| object.dynamic_relocations()?.find(|&(place, _)| place == at).map(|(_, with)| with.addend() as u64);
+        let relocated = |at: u64| {
+            object
+                .dynamic_relocations()?
+                .find(|&(place, _)| place == at)
+                .map(|(_, with)| with.addend() as u64)
+        };
         let pointer = |value: u64, at: u64| Some(value).filter(|&value| value != 0).or_else(|| relocated(at));
         let in_module = || {
-            let (module, place) = (object.section_by_name(".go.module")?, MODULE_TEXT_WORD * usize::from(pointer_bytes));
+            let (module, place) =
+                (object.section_by_name(".go.module")?, MODULE_TEXT_WORD * usize::from(pointer_bytes));
             let mut field = Cursor::new(module.data().ok()?.get(place..)?, swapped);
             let value = if pointer_bytes == 8 { field.u64()? } else { field.u32()?.into() };
             pointer(value, module.address().wrapping_add(place as u64))

@@ -115,13 +115,14 @@ impl<'a, S: UnwindSection<Slice<'a>>> Converter<'_, 'a, S> {
         });
         let rule = match (return_address, row.cfa()) {
             (RegisterRule::Offset(_), &CfaRule::RegisterAndOffset { register, offset }) => {
-                Rule::from_register(
-                    cpu,
-                    self.number(register)?,
-                    offset.checked_add(anchor)?,
-                    anchor.checked_neg()?,
-                    slots,
-                )
+                // glibc's lazy binding on arm64 leaves the words that the PLT has pushed out of its CFA.
+                let above = if cpu.has_link_register() {
+                    anchor.checked_neg()?.max(0)
+                } else {
+                    anchor.checked_neg()?
+                };
+
+                Rule::from_register(cpu, self.number(register)?, offset.checked_add(anchor)?, above, slots)
             }
             (RegisterRule::Offset(_), CfaRule::Expression(expression)) if anchor == 0 => {
                 let (register, before, after) = match *self.operations(expression)? {

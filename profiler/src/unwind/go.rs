@@ -100,8 +100,10 @@ impl<'a> Converter<'a> {
     fn special(&self, kind: u8, size: i32, offset: Option<i16>) -> Rule {
         let [fp, bx] = self.slots(size);
         match (i16::try_from(size), offset) {
-            _ if size == 0 && self.cpu.has_link_register() => Rule::MISSING,
-            (Ok(size), Some(offset)) => Rule::with_halves(kind, 0, size, offset).with_slots(fp, bx),
+            (Ok(size @ 0..), Some(offset)) => {
+                Rule::with_halves(kind, self.cpu.link_register().unwrap_or(0), size, offset)
+                    .with_slots(fp, bx)
+            }
             _ => Rule::MISSING,
         }
     }

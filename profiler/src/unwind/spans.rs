@@ -42,7 +42,10 @@ impl Spans {
         spans.fill_gaps(from_code);
         // In the system call with which a trampoline ends, a thread is just past it.
         let trampolines = spans.0.iter().filter(|span| span.rule.kind() == kind::SIGNAL);
-        let past = |span: &Span| Span { addresses: span.addresses.end..span.addresses.end.saturating_add(1), rule: span.rule };
+        let past = |span: &Span| Span {
+            addresses: span.addresses.end..span.addresses.end.saturating_add(1),
+            rule: span.rule,
+        };
         let ends: Vec<_> = trampolines.map(past).collect();
         if !ends.is_empty() {
             spans.fill_gaps(ends);

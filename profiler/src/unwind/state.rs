@@ -20,6 +20,8 @@ pub struct State {
     from_fp: Option<i64>,
     /// Of the frame pointer, `rbx` and the return address.
     saved: [Saved; 3],
+    /// The register that was last set to a constant, and that constant.
+    constant: Option<(u8, i64)>,
     is_root: bool,
 }
 
@@ -28,7 +30,7 @@ impl State {
         let pushed = if cpu.has_link_register() { 0 } else { cpu.word_bytes() };
         let return_address = if pushed == 0 { Saved::InPlace } else { Saved::At(-pushed) };
         let saved = [Saved::InPlace, Saved::InPlace, return_address];
-        Self { cpu, from_sp: Some(pushed), from_fp: None, saved, is_root: false }
+        Self { cpu, from_sp: Some(pushed), from_fp: None, saved, constant: None, is_root: false }
     }
 
     pub fn root(cpu: Cpu) -> Self {
@@ -108,7 +110,17 @@ impl State {
         }
     }
 
+    pub fn set(&mut self, register: u8, value: i64) {
+        self.overwrite(register);
+        self.constant = Some((register, value));
+    }
+
+    pub fn value_of(&self, register: u8) -> Option<i64> {
+        self.constant.filter(|&(own, _)| own == register).map(|(_, value)| value)
+    }
+
     pub fn overwrite(&mut self, register: u8) {
+        self.constant.take_if(|(own, _)| *own == register);
         if let Some(depth) = self.depth(register) {
             *depth = None;
         }

@@ -116,9 +116,16 @@ fn rules_from_instructions_equal_the_compilers() {
         let (mut same, mut other) = (0, 0);
         for span in traced.as_slice() {
             let stated = table.rule_at(elf.offsets_of(span.addresses.clone()).unwrap().start);
-            let step = |rule| Frame::sampled(1, 0x1000, 0x9000, 0).caller(rule, &Telltale(cpu)).ok().map(|frame| (frame.pc, frame.sp));
+            let step = |rule| {
+                Frame::sampled(1, 0x1000, 0x9000, 0)
+                    .caller(rule, &Telltale(cpu))
+                    .ok()
+                    .map(|frame| (frame.pc, frame.sp))
+            };
             // Either pointer may do as the base.
-            if let (Some(ours), Some(theirs), true) = (step(span.rule), step(stated), span.rule.register() == stated.register()) {
+            if let (Some(ours), Some(theirs), true) =
+                (step(span.rule), step(stated), span.rule.register() == stated.register())
+            {
                 *if ours == theirs { &mut same } else { &mut other } += 1;
             }
         }
@@ -137,7 +144,9 @@ fn steps_equal_those_of_framehop() {
         .collect();
     files.retain(|file| !file.contains("ld-linux"));
     assert!(files.len() >= 2, "this program and libc");
-    files.into_iter().for_each(|file| assert_same_as_framehop(file.as_ref(), profiler_common::cpu::native::CPU));
+    files
+        .into_iter()
+        .for_each(|file| assert_same_as_framehop(file.as_ref(), profiler_common::cpu::native::CPU));
 }
 
 fn slots() -> impl Strategy<Value = Slot> {
@@ -202,9 +211,6 @@ proptest! {
 #[test]
 fn a_gap_in_the_rules_is_no_root() {
     let frame = Frame::sampled(1, 0x1000, 0, 0);
-    assert_eq!(
-        [Rule::MISSING, Rule::TRY_FP].map(|rule| frame.caller(rule, &X86)),
-        [Err(End::NoRule); 2]
-    );
+    assert_eq!([Rule::MISSING, Rule::TRY_FP].map(|rule| frame.caller(rule, &X86)), [Err(End::NoRule); 2]);
     assert_eq!(frame.caller(Rule::new(kind::FROM_REGISTER, 11, 8), &X86), Err(End::NoRule));
 }

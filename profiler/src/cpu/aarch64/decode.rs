@@ -142,6 +142,16 @@ impl Word {
         self.is(0x3b00_0000, 0x1800_0000)
     }
 
+    /// The register and the number of a `mov` that takes one instruction and no shift.
+    pub fn small_constant(self) -> Option<(u8, i64)> {
+        self.is(0x7fe0_0000, 0x5280_0000).then(|| (self.register(0), self.bits(5, 16).into()))
+    }
+
+    /// The register of `add sp, sp, REGISTER`, with 1, or of such a `sub`, with -1.
+    pub fn stack_step(self) -> Option<(u8, i64)> {
+        self.is(0xbfe0_ffff, 0x8b20_63ff).then(|| (self.register(16), 1 - 2 * i64::from(self.bits(30, 1))))
+    }
+
     /// `stp x29, x30, [sp, #-N]!`
     pub fn pushes_frame_record(self) -> bool {
         matches!(

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use profiler_common::cpu::aarch64::SIGNAL_CONTEXT;
+use profiler_common::cpu::aarch64::register::SP;
 
 use super::decode::{BTI_C, BYTES, Effect, PACIASP, Word, operands, words};
 use crate::cpu::Flow;
@@ -27,6 +28,13 @@ impl Frames for Aarch64 {
     fn execute(&mut self, state: &mut State, code: &[u8], address: u64) -> Option<Executed> {
         let word = first(code).filter(|_| address.is_multiple_of(BYTES))?;
         match word.effect(address) {
+            // A frame of more than 4 KiB has its size in a register.
+            _ if let Some((register, value)) = word.small_constant() => state.set(register, value),
+            _ if let Some(bytes) =
+                word.stack_step().and_then(|(register, sign)| Some(sign * state.value_of(register)?)) =>
+            {
+                state.copy(SP, SP, bytes)
+            }
             Effect::Add { to, from, offset, bytes: 8 } => state.copy(to, from, offset),
             Effect::Transfer(transfer) if transfer.is_vector || transfer.bytes == 8 => {
                 for (register, offset) in transfer.parts().filter(|_| !transfer.is_vector) {
