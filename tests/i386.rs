@@ -17,7 +17,7 @@ fn built_with(flags: &str) -> Sandbox {
 fn stacks_are_whole_in_the_kernel() {
     needs!("root", "gcc", LIBC);
     for flags in
-        ["", "-static -fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables -g0 -fno-omit-frame-pointer"]
+        ["", "-static -fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables"]
     {
         let sandbox = built_with(flags);
         let output = sandbox.ok("prof record -v -e cpu-clock -F 1999 -- ./app 100");

@@ -46,7 +46,7 @@ pub fn expect_c_lock(json: &str) {
 #[track_caller]
 pub fn expect_go_stacks(samples: &Samples, has_c_names: bool) {
     const MAIN: &str = "main.repeat main.main runtime.main runtime.goexit*";
-    const TO_C: &str = "* runtime.asmcgocall* runtime.cgocall main._Cfunc_*";
+    const TO_C: &str = "runtime.asmcgocall* runtime.cgocall main._Cfunc_*";
     const FROM_C: &str = "main.repeat main.calledBack ... runtime.cgocallback* crosscall2 ...";
     let c = |names: &str| {
         if has_c_names {
