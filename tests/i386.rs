@@ -1,7 +1,7 @@
 //! 32-bit x86 processes on a 64-bit kernel.
 
-use crate::support::Sandbox;
 use crate::support::portable::{expect_c_lock, expect_c_stacks};
+use crate::support::{Sandbox, assert_has};
 
 const LIBC: &str = "/usr/lib32/libc.a";
 
@@ -16,9 +16,7 @@ fn built_with(flags: &str) -> Sandbox {
 #[test]
 fn stacks_are_whole_in_the_kernel() {
     needs!("root", "gcc", LIBC);
-    for flags in
-        ["", "-static -fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables"]
-    {
+    for flags in ["", "-static -fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables"] {
         let sandbox = built_with(flags);
         let output = sandbox.ok("prof record -v -e cpu-clock -F 1999 -- ./app 100");
         expect_c_stacks(&sandbox.samples(""));
@@ -47,5 +45,7 @@ fn copies_that_perf_made_are_unwound() {
 #[test]
 fn a_mutex_has_its_waiter_and_its_holder() {
     needs!("root", "gcc", LIBC);
-    expect_c_lock(&built_with("").ok("prof lock --json -- ./app").stdout);
+    let sandbox = built_with("");
+    expect_c_lock(&sandbox.ok("prof lock --json -- ./app").stdout);
+    assert_has(&sandbox.ok("prof lock -- ./app").stdout, "waiter (100%)");
 }

@@ -8,6 +8,7 @@ pub mod cpu;
 pub mod fetch;
 mod go;
 pub mod maps;
+pub mod python;
 pub mod ring;
 pub mod rule;
 pub mod step;

@@ -11,6 +11,7 @@ mod cpu;
 mod fetch;
 mod hit;
 mod maps;
+mod python;
 mod record;
 mod sample;
 mod target;

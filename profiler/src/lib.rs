@@ -13,12 +13,14 @@ mod fetch;
 #[doc(hidden)]
 pub mod fuzz;
 mod inject;
+mod jit;
 mod locks;
 mod machine;
 mod perfdata;
 mod private_cache;
 mod probe;
 mod progress;
+mod python;
 mod quality;
 mod record;
 mod replay;

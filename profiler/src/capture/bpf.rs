@@ -17,7 +17,7 @@ use super::tables::KernelTables;
 use super::target::Target;
 use super::threads::Threads;
 use super::tracing::{Tracer, Tracing};
-use super::{btf, kernel, maps};
+use super::{KernelPythons, btf, kernel, maps};
 use crate::cpu::{self, native};
 
 /// How many hits may be under way at once beyond one a CPU, as when threads are preempted in them. Fewer
@@ -132,6 +132,8 @@ impl Sampler {
                 .map(|()| tracer)
         })?;
 
+        let pythons = take_map(&mut object, "PYTHONS")?.try_into()?;
+        tables.pythons = Some(KernelPythons::new(pythons, &take_data(&mut object, "SEEN_CODE")?)?);
         let rings = rings
             .into_iter()
             .map(|(cpu, ring)| Ok(CpuRing { cpu, ring: Map::RingBuf(ring).try_into()?, reported_lost: 0 }));

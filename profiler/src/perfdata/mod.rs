@@ -1,6 +1,7 @@
 //! perf's records and files: types, reader, writer and ordering. docs/format.md has what prof adds.
 
 pub mod attr;
+pub mod code;
 pub mod cursor;
 pub mod edit;
 pub mod events;
@@ -10,6 +11,7 @@ pub mod header;
 pub mod memory;
 pub mod order;
 pub mod payload;
+pub mod python;
 pub mod reader;
 pub mod record;
 pub mod sample;

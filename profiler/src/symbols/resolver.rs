@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::dwarf::Dwarf;
 use super::functions::Functions;
+use super::generated::Generated;
 use super::kallsyms::Kallsyms;
 use super::kernel::{Placed, RecordedKernel};
 use super::names::{Naming, Site, Unnamed};
@@ -25,6 +26,7 @@ pub type Embedded = BTreeMap<u64, NamedRange<'static>>;
 pub struct Context<'a> {
     pub image: &'a Image,
     pub embedded: Option<&'a Embedded>,
+    pub generated: &'a Generated,
     pub images: &'a Images,
     pub locator: &'a Locator,
     pub kernel: &'a RecordedKernel,
@@ -91,12 +93,22 @@ impl Resolver {
         if context.image.kind == ImageKind::KernelGenerated {
             return generated_frames(context, sites);
         }
+        if context.image.kind == ImageKind::Python {
+            return sites.map(|site| python_frame(context, site)).collect();
+        }
         let kallsyms = OnceCell::new();
         let in_kallsyms = |offset| in_kallsyms(context, &kallsyms, offset);
         let function = |offset| self.function(context, offset, in_kallsyms);
         let mut frames = Vec::new();
         for site in sites {
             let call = site.offset.wrapping_sub(site.after_call.into());
+            if context.image.kind == ImageKind::Anonymous {
+                frames.push(context.generated.frame(call).unwrap_or(RawFrame {
+                    naming: Naming::Address(Unnamed::NotInMap),
+                    ..RawFrame::named(Default::default(), site.offset)
+                }));
+                continue;
+            }
             // An interrupt can return to a function's first instruction, which follows no call. In
             // the kernel that is far likelier than a call that ends the function before it.
             let interrupted = || {
@@ -218,7 +230,10 @@ impl Resolver {
                 ImageKind::File | ImageKind::Vdso => {
                     (locator.runtime(image, images.build_id(image)).map_err(Unnamed::NoFile)?, None)
                 }
-                ImageKind::Anonymous | ImageKind::Special | ImageKind::KernelGenerated => {
+                ImageKind::Anonymous
+                | ImageKind::Special
+                | ImageKind::KernelGenerated
+                | ImageKind::Python => {
                     return Err(Unnamed::Generated);
                 }
                 _ => kernel
@@ -265,6 +280,12 @@ fn generated_frames<'a>(context: Context<'a>, sites: impl Iterator<Item = Site>)
         ..RawFrame::named((&*image.path).into(), 0)
     };
     lines.into_iter().map(frame).collect()
+}
+
+fn python_frame(context: Context, site: Site) -> RawFrame {
+    let (name, start, line) = context.images.python.at(site.offset);
+    let line = line.filter(|_| context.detail.lines).map(|line| ((&*context.image.path).into(), line));
+    RawFrame { line, ..RawFrame::named(name.into(), start) }
 }
 
 fn padded(symbol: &[u8]) -> Option<&[u8]> {

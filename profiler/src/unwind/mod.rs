@@ -7,6 +7,7 @@ mod go;
 mod spans;
 mod state;
 mod table;
+mod v8;
 
 #[cfg(test)]
 mod tests;

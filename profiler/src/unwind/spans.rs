@@ -5,7 +5,7 @@ use std::ops::Range;
 use profiler_common::cpu::Cpu;
 use profiler_common::rule::{Rule, kind};
 
-use super::{cfi, code, go};
+use super::{cfi, code, go, v8};
 use crate::binary::go::GoTable;
 use crate::binary::{Elf, frame_info};
 
@@ -38,7 +38,10 @@ impl Spans {
             let section = frame_info::debug_frame(&object, &bytes);
             spans.fill_gaps(cfi::spans(&section, &gimli::BaseAddresses::default(), cpu));
         }
-        let from_code = code::spans(elf, &object, cpu, &spans);
+        let mut from_code = code::spans(elf, &object, cpu, &spans);
+        if let Some(builtins) = v8::builtins(elf, &spans) {
+            v8::mend(builtins, cpu, &mut from_code);
+        }
         spans.fill_gaps(from_code);
         // In the system call with which a trampoline ends, a thread is just past it.
         let trampolines = spans.0.iter().filter(|span| span.rule.kind() == kind::SIGNAL);

@@ -12,6 +12,12 @@ pub fn disassemble(code: &[u8], address: u64) -> Vec<Text> {
     let describe = |((address, word), operand): ((u64, Word), Option<u64>)| {
         let decoded = InstDecoder::default().decode(&mut U8Reader::new(&word.0.to_le_bytes()));
         let whole = decoded.map_or_else(|_| format!(".inst {:#010x}", word.0), |decoded| decoded.to_string());
+        // The library knows these only as hints.
+        let whole = if word.is(0xffff_ff3f, 0xd503_241f) {
+            format!("bti {}", ["", "c", "j", "jc"][word.bits(6, 2) as usize])
+        } else {
+            whole
+        };
         // The library writes a place as its distance, after a `$`.
         let (before, is_relative) =
             whole.split_once(" $").map_or((&whole[..], false), |(before, _)| (before, true));
