@@ -1,5 +1,6 @@
 //! The project's tasks: `cargo xtask --help`.
 
+mod arm64;
 mod bench;
 mod check;
 mod dist;
@@ -27,6 +28,9 @@ enum Task {
         /// The versions of Linux
         #[arg(short, long, value_parser = guest::KERNELS, default_values = guest::KERNELS)]
         kernel: Vec<String>,
+        /// Take an arm64 guest instead
+        #[arg(long, conflicts_with = "cpus")]
+        arm64: bool,
         /// Run this shell command instead
         #[arg(long, conflicts_with = "filters")]
         run: Option<String>,
@@ -42,8 +46,12 @@ enum Task {
         sections: Vec<String>,
     },
     /// Build target/dist/prof, which is fully static
-    Dist,
-    /// Rebuild the committed BPF object
+    Dist {
+        /// Build for this CPU. For the other one, the file is prof-CPU
+        #[arg(long, value_parser = dist::CPUS, default_value = dist::OWN_CPU)]
+        cpu: String,
+    },
+    /// Rebuild the committed BPF objects
     BuildEbpf {
         /// Fail if the result differs from the committed object, and change nothing
         #[arg(long)]
@@ -57,12 +65,15 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => check::test(&sh),
         Task::Lint => check::lint(&sh),
+        Task::Guest { arm64: true, kernel, run, filters, .. } => {
+            check::in_arm64_guests(&sh, &kernel, run.as_deref(), &filters)
+        }
         Task::Guest { kernel, run: Some(command), cpus, .. } => {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }
         Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
         Task::Bench { sections } => bench::run(&sh, &sections),
-        Task::Dist => dist::build(&sh).map(|program| println!("{}", program.display())),
+        Task::Dist { cpu } => dist::build_for(&sh, &cpu).map(|program| println!("{}", program.display())),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use profiler_common::cpu::Cpu;
 use profiler_common::rule::{Rule, kind};
 
 use super::spans::{Span, Spans};
@@ -21,9 +22,11 @@ pub fn builtins(elf: &Elf, known: &Spans) -> Option<Range<u64>> {
 }
 
 /// Goes by the frame pointer wherever `traced`, which is in order, has no rule or an unlikely one.
-pub fn mend(builtins: Range<u64>, traced: &mut Vec<Span>) {
-    let is_likely =
-        |rule: Rule| rule.kind() == kind::FROM_SP || (rule.kind() == kind::FROM_FP && rule.offset() == 16);
+pub fn mend(builtins: Range<u64>, cpu: Cpu, traced: &mut Vec<Span>) {
+    let is_likely = |rule: Rule| match rule.kind() {
+        kind::FROM_FP => rule.reach(cpu) == (16, 0),
+        other => other == kind::FROM_SP || other == kind::RETURN_IN_REGISTER,
+    };
     traced.retain(|span| !builtins.contains(&span.addresses.start) || is_likely(span.rule));
     let (mut from, mut rest) = (builtins.start, Vec::new());
     let inside =

@@ -5,6 +5,7 @@ use profiler_common::ring::{Detail, futex, syscall};
 use super::Actor;
 use crate::capture::LockTracing;
 use crate::locks::{self, Known, Role};
+use crate::machine::ImageKind;
 use crate::record::stream::Stream;
 use crate::symbols::demangle;
 
@@ -49,7 +50,13 @@ pub(super) fn functions<'a>(stream: &Stream, actor: &'a Actor, options: &LockTra
         let stack = &actor.stack.stack;
         let mut found = Functions::default();
         let Some(space) = stream.machine.space(actor.origin.pid) else { return found };
-        for (depth, &address) in stack.user.iter().enumerate() {
+        // 32-bit code enters the kernel through the vDSO.
+        let is_in_vdso = |address: &&u64| {
+            space
+                .find(**address)
+                .is_some_and(|mapping| stream.machine.images[mapping.image].kind == ImageKind::Vdso)
+        };
+        for (depth, &address) in stack.user.iter().skip_while(is_in_vdso).enumerate() {
             let Some(mapping) = space.find(address) else { continue };
             found.is_in_glibc |=
                 depth == 0 && stream.machine.images[mapping.image].short_name() == "libc.so.6";
