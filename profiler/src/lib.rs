@@ -12,6 +12,7 @@ mod fetch;
 #[doc(hidden)]
 pub mod fuzz;
 mod inject;
+mod labels;
 mod locks;
 mod machine;
 mod perfdata;

@@ -64,7 +64,14 @@ fn absorb(into: &mut NamedProfile, recording: NamedProfile, renaming: &BTreeMap<
     let frames: Vec<_> = recording.frames.iter().map(stable_frame).collect();
     let paths = into.paths.graft(&recording.paths, |path| Some(frames[recording.paths.frame(path) as usize]));
     let stable_thread = |thread: &Thread| {
-        into.threads.insert_full(Thread { name: thread_name(&thread.name), pid: 0, tid: 0 }).0
+        into.threads
+            .insert_full(Thread {
+                name: thread_name(&thread.name),
+                pid: 0,
+                tid: 0,
+                labels: Default::default(),
+            })
+            .0
     };
     let threads: Vec<_> = recording.threads.iter().map(stable_thread).collect();
     for mut series in recording.series {

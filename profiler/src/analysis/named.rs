@@ -2,12 +2,15 @@
 //!
 //! It refers to no machine and no symbol table. So it can be drawn, exported, or merged with another.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use super::Weight;
 use super::paths::{PathId, Paths};
+use crate::labels::Labels;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -48,16 +51,20 @@ pub struct CodeFile {
     pub build_id: Option<String>,
 }
 
-/// A thread that changes its name counts as another.
+/// A thread that changes its name or its labels counts as another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Thread {
     pub name: String,
     pub pid: u32,
     pub tid: u32,
+    /// Only an agent's recordings have them.
+    #[serde(skip)]
+    pub labels: Arc<Labels>,
 }
 
 #[derive(Clone, Copy)]
 pub struct NamedSample {
+    /// Nanoseconds: since 1970 in an agent's recording, and otherwise since the machine started.
     pub time: u64,
     pub period: u64,
     pub path: PathId,

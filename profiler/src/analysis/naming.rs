@@ -11,7 +11,7 @@ use super::named::{
 };
 use super::paths::{PathId, Paths};
 use super::{Hit, StackId, StackList};
-use crate::machine::{CommId, ImageId, ImageKind, Machine};
+use crate::machine::{CommId, ImageId, ImageKind, LabelsId, Machine};
 use crate::perfdata::events::Event;
 use crate::perfdata::sys::{PERF_COUNT_SW_TASK_CLOCK, PERF_TYPE_SOFTWARE};
 use crate::symbols::{Frame, Names, Naming, SiteId};
@@ -53,7 +53,7 @@ pub struct Stretch {
 pub struct Namer {
     profile: NamedProfile,
     samples: Vec<Pending>,
-    threads: IndexSet<(u32, u32, CommId), RandomState>,
+    threads: IndexSet<(u32, u32, CommId, LabelsId), RandomState>,
     frames: HashMap<Frame, u32>,
     files: HashMap<ImageId, u32>,
     named_threads: usize,
@@ -81,8 +81,8 @@ impl Default for Namer {
 
 impl Namer {
     #[inline]
-    pub fn add(&mut self, Hit { origin, comm, stack, period, .. }: Hit) {
-        let thread = self.threads.insert_full((origin.pid, origin.tid, comm)).0 as u32;
+    pub fn add(&mut self, Hit { origin, comm, labels, stack, period, .. }: Hit) {
+        let thread = self.threads.insert_full((origin.pid, origin.tid, comm, labels)).0 as u32;
         self.samples.push(Pending { time: origin.time, period, stack, event: origin.event as u32, thread });
     }
 
@@ -96,13 +96,13 @@ impl Namer {
         let samples = Vec::with_capacity(self.samples.len());
         let samples = std::mem::replace(&mut self.samples, samples);
         let mut stretch = Stretch { samples, stacks, ..Stretch::default() };
-        for &(pid, tid, comm) in
+        for &(pid, tid, comm, labels) in
             &self.threads[std::mem::replace(&mut self.named_threads, self.threads.len())..]
         {
             let name =
                 Some(machine.comm_name(comm)).filter(|name| !name.trim().is_empty()).unwrap_or("[no name]");
-            let thread =
-                self.profile.threads.insert_full(Thread { name: name.to_owned(), pid, tid }).0 as u32;
+            let thread = Thread { name: name.to_owned(), pid, tid, labels: machine.labels[labels].clone() };
+            let thread = self.profile.threads.insert_full(thread).0 as u32;
             stretch
                 .threads
                 .push((thread, self.profile.add_frame(NamedFrame::marker(name, FrameKind::Thread))));
@@ -133,7 +133,11 @@ impl Namer {
     /// `finder` has had all stretches.
     pub fn finish(self, finder: PathFinder, events: &[Event]) -> NamedProfile {
         let sampled = events.iter().zip(finder.samples).filter(|(_, samples)| !samples.is_empty());
-        let series = sampled.map(|(Event { name, attr, .. }, samples)| {
+        let series = sampled.map(|(Event { name, attr, .. }, mut samples)| {
+            // The clock of an agent may have been set back.
+            if !samples.is_sorted_by_key(|sample| sample.time) {
+                samples.sort_by_key(|sample| sample.time);
+            }
             let is_time = attr.kind == PERF_TYPE_SOFTWARE && attr.config <= PERF_COUNT_SW_TASK_CLOCK.into();
             Series { event: name.clone(), is_time, samples }
         });

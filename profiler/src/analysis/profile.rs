@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use indexmap::IndexSet;
 
 use super::StackId;
-use crate::machine::CommId;
+use crate::machine::{CommId, LabelsId};
 use crate::perfdata::record::Origin;
 
 /// One sample, with its stack interned.
@@ -15,6 +15,7 @@ use crate::perfdata::record::Origin;
 pub struct Hit {
     pub origin: Origin,
     pub comm: CommId,
+    pub labels: LabelsId,
     pub stack: StackId,
     pub ip: u64,
     pub period: u64,

@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::sync_channel;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
@@ -11,14 +10,10 @@ use anyhow::{Context, Result, ensure};
 use super::reading::{Opened, Reading};
 use super::{Global, print};
 use crate::analysis::named::{NamedProfile, Series};
-use crate::analysis::naming::{Namer, PathFinder};
 use crate::perfdata::payload::OFF_CPU_EVENT;
-use crate::replay::{Item, Replay};
+use crate::replay::Replay;
 use crate::symbols::Detail;
 use crate::text::{base_name, printable_path};
-
-/// So few that their stacks stay in the CPU's cache.
-const SAMPLES_A_STRETCH: usize = 32 << 10;
 
 /// A file, or standard output.
 pub struct Destination(PathBuf);
@@ -54,26 +49,7 @@ pub fn has_extension(path: &Path, wanted: &str) -> bool {
 
 /// Plays all of it. Also gives what was cut or lost, which the user has been told.
 pub fn read_named(mut replay: Replay) -> (NamedProfile, Vec<String>) {
-    let (mut namer, (sender, stretches)) = (Namer::default(), sync_channel(2));
-    let finder = std::thread::spawn(move || {
-        let mut finder = PathFinder::default();
-        stretches.into_iter().for_each(|stretch| finder.add(stretch));
-        finder
-    });
-    let mut has_more = true;
-    while has_more {
-        has_more = replay.advance(|item| {
-            if let Item::Sample(hit) = item {
-                namer.add(hit)
-            }
-        });
-        if !has_more || namer.pending() >= SAMPLES_A_STRETCH {
-            let stretch = namer.take_stretch(replay.take_stacks(), &replay.symbolizer.names, &replay.machine);
-            sender.send(stretch).expect("the finder waits for all stretches");
-        }
-    }
-    drop(sender);
-    let profile = namer.finish(finder.join().expect("the finder does not panic"), &replay.metadata.events);
+    let profile = replay.named();
     let problems = replay.quality.problems();
     replay.finish();
     (profile, problems)

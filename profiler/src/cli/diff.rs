@@ -8,8 +8,9 @@ use clap::{Args, ValueEnum};
 
 use super::choice::Cpus;
 use super::converting::{Destination, has_extension, read_named};
-use super::reading::{Choosing, open_input};
+use super::reading::{Choosing, replay_source};
 use super::report::parse_percent;
+use super::slicing::{Slicing, When, parse_when};
 use super::{Global, print};
 use crate::analysis::Column;
 use crate::analysis::comparison::Comparison;
@@ -17,7 +18,8 @@ use crate::analysis::matching::Matched;
 use crate::analysis::named::NamedProfile;
 use crate::binary::{Locator, Root};
 use crate::capture::parse_cpu_list;
-use crate::replay::{Filter, Options, Replay, TimeRanges};
+use crate::labels::{Condition, Slice};
+use crate::replay::{Filter, Options, TimeRanges};
 use crate::symbols::{Detail, KernelFiles};
 use crate::text::printable_path;
 use crate::view::diff::{Compute, DiffTable};
@@ -30,12 +32,15 @@ const GREW_TOO_MUCH: u8 = 3;
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  prof diff\n  prof diff main.data branch.data --fail-above 2 --flamegraph diff.html"
+    after_help = "Examples:\n  prof diff\n  prof diff main.data branch.data --fail-above 2 --flamegraph diff.html\n  prof diff -i /var/lib/prof --since 1h --base-since 25h --base-until 24h"
 )]
 pub struct Diff {
     /// The baseline, and then the recordings to compare with it [default: perf.data.old perf.data]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// An agent's folder, to compare with itself: the --base flags say how the baseline differs
+    #[arg(short, long, value_name = "DIR", conflicts_with = "files")]
+    input: Option<PathBuf>,
     /// Also draw a differential flame graph into this page
     #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "diff.html")]
     flamegraph: Option<PathBuf>,
@@ -87,6 +92,17 @@ struct Source {
     /// Only samples in parts such as 10%-20%, or in START,STOP with a : before each further file's
     #[arg(long, value_name = "RANGES", value_delimiter = ':')]
     time: Vec<TimeRanges>,
+    #[command(flatten)]
+    slicing: Slicing,
+    /// The start of the baseline's own range
+    #[arg(long, value_name = "WHEN", value_parser = parse_when)]
+    base_since: Option<When>,
+    /// The end of that
+    #[arg(long, value_name = "WHEN", value_parser = parse_when)]
+    base_until: Option<When>,
+    /// For the baseline, in place of what --where says of this label
+    #[arg(long, value_name = "LABEL=VALUE")]
+    base_where: Vec<Condition>,
     /// Only these processes
     #[arg(long, value_name = "PIDS", value_delimiter = ',')]
     pid: Vec<u32>,
@@ -116,12 +132,26 @@ pub fn adjust(command: clap::Command) -> clap::Command {
 }
 
 impl Source {
+    /// Of the baseline, or of another side.
+    fn slice(&self, index: usize) -> Result<Slice> {
+        let mut slicing = self.slicing.clone();
+        if index == 0 {
+            if self.base_since.or(self.base_until).is_some() {
+                (slicing.since, slicing.until) = (self.base_since, self.base_until);
+            }
+            slicing.conditions.retain(|common| self.base_where.iter().all(|own| own.label != common.label));
+            slicing.conditions.extend(self.base_where.iter().cloned());
+        }
+        slicing.slice()
+    }
+
     fn read(&self, global: &Global, index: usize, path: &Path, detail: Detail) -> Result<NamedProfile> {
         let filter = Filter {
             pids: self.pid.clone(),
             tids: self.tid.clone(),
             cpus: self.cpu.clone().unwrap_or_default(),
             times: self.time.get(index).or(self.time.first()).cloned(),
+            slice: self.slice(index)?,
         };
         if let Some(folder) = &self.symfs {
             ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
@@ -134,14 +164,18 @@ impl Source {
             detail,
             ..Options::default()
         };
-        Ok(read_named(Replay::start(open_input(path)?, options)?).0)
+        Ok(read_named(replay_source(path, options)?).0)
     }
 }
 
 impl Diff {
     pub fn run(self, global: &Global) -> Result<u8> {
         let paths = self.paths()?;
-        let files: Vec<_> = paths.iter().map(|path| printable_path(path).into_owned()).collect();
+        let describe = |(index, path): (usize, &PathBuf)| {
+            let slice = self.source.slice(index)?;
+            Ok(format!("{}{}{slice}", printable_path(path), if slice.is_everything() { "" } else { " " }))
+        };
+        let files: Vec<_> = paths.iter().enumerate().map(describe).collect::<Result<_>>()?;
         let page = self.flamegraph.clone().map(page_destination).transpose()?;
         let matched = self.read(global, &paths, &files)?;
         let table = DiffTable {
@@ -196,7 +230,14 @@ impl Diff {
     /// As in perf, a single file is compared with `perf.data.old`.
     fn paths(&self) -> Result<Vec<PathBuf>> {
         let mut paths = self.files.clone();
-        if paths.len() < 2 {
+        if let Some(input) = &self.input {
+            let Source { base_since, base_until, base_where, .. } = &self.source;
+            ensure!(
+                base_since.or(*base_until).is_some() || !base_where.is_empty(),
+                "say what the baseline is: --base-since and --base-until, or --base-where"
+            );
+            paths = vec![input.clone(); 2];
+        } else if paths.len() < 2 {
             ensure!(
                 Path::new(DEFAULT_BASELINE).exists(),
                 "there is no {DEFAULT_BASELINE} here: run `prof record` twice, or name two recordings"

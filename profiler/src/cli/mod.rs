@@ -1,11 +1,13 @@
 //! The command line: a file a command. Each turns flags into checked settings, and calls the library.
 
+mod agent;
 mod annotate;
 mod archive;
 mod bench;
 mod buildid_cache;
 mod buildid_list;
 mod choice;
+mod config;
 mod converting;
 mod data;
 mod diff;
@@ -24,6 +26,7 @@ mod record;
 mod report;
 mod sched;
 mod script;
+mod slicing;
 mod stat;
 mod test;
 mod top;
@@ -88,6 +91,8 @@ enum Command {
     Record(record::Record),
     /// Show where the samples fell, as a table with call graphs
     Report(report::Report),
+    /// Sample the machine all the time, into a folder of recordings
+    Agent(config::Configured<agent::Agent>),
     /// Show where the time goes right now
     Top(Box<top::Top>),
     /// Show a function's source and instructions, with their samples
@@ -139,6 +144,7 @@ pub fn main() -> ExitCode {
     messages::init(global.verbose, global.quiet);
     let result = match command {
         Command::Record(command) => command.run(&global, None),
+        Command::Agent(command) => command.settings().and_then(agent::Agent::run),
         Command::Lock(command) => command.run(&global),
         Command::Sched(command) => command.run(&global),
         Command::Probe(command) => command.run(&global),

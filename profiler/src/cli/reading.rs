@@ -15,6 +15,7 @@ use rustix::fs::FileType;
 use super::Global;
 use super::choice::Targeting;
 use super::record::Sampling;
+use super::slicing::Slicing;
 use crate::analysis::Selection;
 use crate::binary::{Locator, Root};
 use crate::capture::Tracing;
@@ -41,7 +42,7 @@ pub fn is_pipe(file: &impl AsFd) -> bool {
 
 #[derive(Args)]
 pub struct Reading {
-    /// The recording to read, or - [default: a pipe on standard input, or else perf.data]
+    /// The recording to read, an agent's folder, or - [default: a pipe on standard input, or else perf.data]
     #[arg(short, long, value_name = "FILE")]
     pub input: Option<PathBuf>,
     /// When recording, also keep the recording in this file
@@ -50,6 +51,8 @@ pub struct Reading {
     /// Only samples in START,STOP (seconds), or in parts such as 10%-20% or 10%/2
     #[arg(long, value_name = "RANGES")]
     time: Option<TimeRanges>,
+    #[command(flatten)]
+    slicing: Slicing,
     /// Leave out the frames further than this from the leaf
     #[arg(long, value_name = "FRAMES", value_parser = value_parser!(u32).range(1..))]
     max_stack: Option<u32>,
@@ -141,6 +144,12 @@ pub fn open_input(path: &Path) -> Result<Input> {
     }
 }
 
+/// Where the `-i` of each viewing command becomes a source of records. `options.filter.slice` is what
+/// `--since`, `--until` and `--where` ask for.
+pub fn replay_source(path: &Path, options: Options) -> Result<Replay> {
+    Replay::start(open_input(path)?, options)
+}
+
 /// For commands that only need to know what a recording sampled.
 pub fn replay_plainly(input: Input, global: &Global) -> Result<Replay> {
     Replay::start(input, Options { locator: Locator::new(Root::Own, global.cache()), ..Options::default() })
@@ -196,16 +205,22 @@ impl Reading {
         );
         let path = if records { PathBuf::new() } else { self.input().to_owned() };
         let mut options = Options {
-            filter: Filter { times: self.time, ..Filter::default() },
+            filter: Filter { times: self.time, slice: self.slicing.slice()?, ..Filter::default() },
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
                 .with_debuginfod(),
             kernel_files: KernelFiles::open(self.vmlinux, self.kallsyms)?,
             detail: Detail { mangled: self.no_demangle, ..detail },
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
-        let (input, status) = if records {
+        let (replay, status) = if records {
+            ensure!(
+                options.filter.slice.is_everything(),
+                "--since, --until and --where need an agent's recordings: name them with -i"
+            );
             let settings = self.sampling.settings(global, self.command, self.tracing)?;
-            record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?
+            let (input, status) =
+                record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?;
+            (Replay::start(input, options)?, status)
         } else {
             let Targeting { pid, tid, cpu, .. } = self.sampling.targeting.clone();
             let filters = Sampling {
@@ -222,9 +237,9 @@ impl Reading {
                 "flags for recording need something to record instead of a file: add `-- COMMAND`"
             );
             options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..options.filter };
-            (open_input(&path)?, 0)
+            (replay_source(&path, options)?, 0)
         };
-        Ok(Opened { replay: Replay::start(input, options)?, status })
+        Ok(Opened { replay, status })
     }
 }
 

@@ -211,7 +211,7 @@ impl Sampling {
 
 pub fn parse_duration(text: &str) -> Result<Duration> {
     const A_YEAR: f64 = 366.0 * 86400.0;
-    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("", 1.0)];
+    let units = [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86400.0), ("", 1.0)];
     let seconds = units
         .iter()
         .find_map(|(unit, seconds)| Some(text.strip_suffix(unit)?.parse::<f64>().ok()? * seconds));

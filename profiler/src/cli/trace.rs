@@ -145,7 +145,8 @@ impl Trace {
         };
         if let Some(path) = &self.input {
             let Targeting { pid, tid, cpu, .. } = self.targeting;
-            options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), times: None };
+            options.filter =
+                Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..Filter::default() };
             options.max_frames = self.max_stack.map(|frames| frames as usize);
             return show(&view, open_input(path)?, options, open_output(self.output)?).map(|()| 0);
         }

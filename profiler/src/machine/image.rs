@@ -141,7 +141,16 @@ impl Images {
             ImageKind::EntryTrampoline => (0, 0),
             ImageKind::Module { .. } | ImageKind::KernelGenerated => (start, 0),
         };
-        Mapping { start, end, file_offset, image: self.add(kind, mmap, instance) }
+        let is_placed_kernel = matches!(kind, ImageKind::Kernel { anchor: Some(_) });
+        let image = self.add(kind, mmap, instance);
+        // A folder may span several boots. The offsets of a kernel are its addresses in the first.
+        let file_offset = match (&self[image].kind, is_placed_kernel) {
+            (ImageKind::Kernel { anchor: Some((_, first)) }, true) => {
+                file_offset.wrapping_add(first.wrapping_sub(mmap.file_offset))
+            }
+            _ => file_offset,
+        };
+        Mapping { start, end, file_offset, image }
     }
 
     pub(super) fn intern_generated_kernel_code(&mut self, name: &[u8], start: u64) -> ImageId {

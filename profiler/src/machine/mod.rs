@@ -3,6 +3,7 @@
 //! Applying a stream's records in order of time keeps it current.
 
 mod image;
+mod labels;
 mod space;
 
 use std::collections::VecDeque;
@@ -12,7 +13,9 @@ use hashbrown::HashMap;
 use indexmap::IndexSet;
 
 pub use self::image::{Image, ImageId, ImageKind, Images, KERNEL_NAME};
+pub use self::labels::{LabelSets, LabelsId};
 pub use self::space::{AddressSpace, Mapping};
+use crate::perfdata::extension::Extension;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Record, Task};
 use crate::text::printable;
 
@@ -45,6 +48,7 @@ impl Process {
 pub struct Machine {
     pub images: Images,
     pub kernel: AddressSpace,
+    pub labels: LabelSets,
     processes: HashMap<u32, Process>,
     threads: HashMap<u32, Thread>,
     comms: IndexSet<Box<str>, RandomState>,
@@ -79,6 +83,14 @@ impl Machine {
                 }
             }
             Record::BuildId(ref entry) => self.images.add_build_id(entry),
+            Record::Extension(Extension::Beginning { ref labels, .. }) => {
+                self.kernel = AddressSpace::default();
+                self.processes.clear();
+                self.threads.clear();
+                self.exits.clear();
+                self.labels.begin(labels);
+            }
+            Record::Extension(Extension::Labels { pid, ref labels, .. }) => self.labels.set(pid, labels),
             _ => {}
         }
     }

@@ -4,6 +4,7 @@ use hashbrown::HashMap;
 
 use super::attr::{Attr, flag};
 use super::cursor::Cursor;
+use super::extension::Extension;
 use super::record::{HEADER_BYTES, Header, Origin, Record, kind};
 use super::sample::Sample;
 use super::sys::*;
@@ -149,6 +150,9 @@ impl Events {
 
     fn split_trailer(&self, header: Header, body: &mut Cursor) -> Option<Origin> {
         let first = &self.list[0].attr;
+        if header.kind == kind::EVENT_TYPE {
+            return Some(Origin { time: Extension::time_of(*body).unwrap_or(0), ..Origin::default() });
+        }
         if header.kind >= kind::FIRST_OF_TOOLS || !first.has(flag::SAMPLE_ID_ALL) {
             return Some(Origin::default());
         }

@@ -12,6 +12,8 @@ const LOST_SIDE_BAND: u16 = 2;
 const LOCK: u16 = 3;
 const CGROUP: u16 = 4;
 const FORMATS: u16 = 5;
+const BEGINNING: u16 = 11;
+const LABELS: u16 = 12;
 
 /// Longer names are not embedded. With this limit, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 32 << 10;
@@ -50,6 +52,9 @@ impl NamedRange<'_> {
     }
 }
 
+/// Names and values. Together they must fit a record.
+pub type LabelList<'a> = Vec<(&'a [u8], &'a [u8])>;
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Extension<'a> {
     /// The functions of a file that the samples after this record need, in order of address.
@@ -75,6 +80,19 @@ pub enum Extension<'a> {
     },
     /// A piece of the section with the formats, for a file that never gets its sections.
     Formats(&'a [u8]),
+    /// Starts an agent's recording. Nothing that earlier ones said of processes holds from here on.
+    Beginning {
+        /// What to add to a record's time, wrapping, for nanoseconds since 1970.
+        clock_offset: u64,
+        /// Those of all its samples.
+        labels: LabelList<'a>,
+    },
+    /// The further labels of a process's samples, from this time on.
+    Labels {
+        time: u64,
+        pid: u32,
+        labels: LabelList<'a>,
+    },
     /// From a later version of prof.
     Unknown,
 }
@@ -82,6 +100,12 @@ pub enum Extension<'a> {
 impl<'a> Extension<'a> {
     pub(super) fn is_ours(body: Cursor) -> bool {
         body.rest.starts_with(MAGIC)
+    }
+
+    /// Most have no time, and are read ahead of the samples around them.
+    pub(super) fn time_of(mut body: Cursor) -> Option<u64> {
+        let is_timed = body.bytes(MAGIC.len())? == MAGIC && (body.u16()?, body.u16()?) == (VERSION, LABELS);
+        body.u64().filter(|_| is_timed)
     }
 
     pub(super) fn parse(mut body: Cursor<'a>) -> Option<Self> {
@@ -109,6 +133,12 @@ impl<'a> Extension<'a> {
             (VERSION, CGROUP) => Self::Cgroup { id: body.u64()?, name: body.padded_string() },
             (VERSION, FORMATS) => {
                 Self::Formats(body.u64().and_then(|size| body.bytes(usize::try_from(size).ok()?))?)
+            }
+            (VERSION, BEGINNING) => {
+                Self::Beginning { clock_offset: body.u64()?, labels: parse_labels(body)? }
+            }
+            (VERSION, LABELS) => {
+                Self::Labels { time: body.u64()?, pid: body.u64()? as u32, labels: parse_labels(body)? }
             }
             _ => Self::Unknown,
         })
@@ -145,9 +175,24 @@ impl<'a> Extension<'a> {
             Self::Formats(section) => section.chunks(FULL_RECORD_BYTES).for_each(|piece| {
                 put_extension(out, FORMATS, |out| _ = out.put(piece.len() as u64).put_padded_string(piece))
             }),
+            Self::Beginning { clock_offset, labels } => {
+                put_extension(out, BEGINNING, |out| put_labels(out.put(*clock_offset), labels))
+            }
+            Self::Labels { time, pid, labels } => {
+                put_extension(out, LABELS, |out| put_labels(out.put([*time, (*pid).into()]), labels))
+            }
             Self::Unknown => {}
         }
     }
+}
+
+fn parse_labels(mut body: Cursor<'_>) -> Option<LabelList<'_>> {
+    (0..body.u64()?).map(|_| Some((body.counted_string()?, body.counted_string()?))).collect()
+}
+
+fn put_labels(out: &mut Vec<u8>, labels: &LabelList) {
+    out.put(labels.len() as u64);
+    labels.iter().for_each(|(name, value)| _ = out.put_counted_string(name).put_counted_string(value));
 }
 
 fn put_extension(out: &mut Vec<u8>, extension: u16, fill: impl FnOnce(&mut Vec<u8>)) {

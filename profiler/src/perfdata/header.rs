@@ -39,6 +39,7 @@ pub(super) struct Layout {
     pub data_offset: u64,
     pub data_size: u64,
     pub damage: Option<String>,
+    pub is_from_agent: bool,
 }
 
 fn extension(record: &[u8], swapped: bool) -> Option<Extension<'_>> {
@@ -113,7 +114,10 @@ impl Layout {
 
     /// Takes in the records that describe a stream, which come before all others.
     pub fn read_prologue(&mut self, stream: &mut RecordStream, swapped: bool) {
+        let is_from_agent = std::cell::Cell::new(false);
         let is_prologue = |header: Header, record: &[u8]| {
+            // That record ends the prologue, and stays in the stream.
+            is_from_agent.set(matches!(extension(record, swapped), Some(Extension::Beginning { .. })));
             let is_data = matches!(
                 header.kind,
                 kind::COMPRESSED | kind::COMPRESSED2 | kind::BUILD_ID | kind::FINISHED_ROUND | kind::AUXTRACE
@@ -160,6 +164,7 @@ impl Layout {
             }
             offset = stream.offset();
         }
+        self.is_from_agent = is_from_agent.get();
         formats.append(&mut stream.tracing_data);
         if !has_sections && self.add_section(TRACING_DATA, formats, swapped).is_none() {
             self.damage.get_or_insert(format!("has damaged formats of tracepoints before offset {offset}"));

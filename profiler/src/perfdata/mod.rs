@@ -6,6 +6,7 @@ pub mod edit;
 pub mod events;
 pub mod extension;
 pub mod features;
+pub mod folder;
 pub mod header;
 pub mod memory;
 pub mod order;

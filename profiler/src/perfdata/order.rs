@@ -31,6 +31,10 @@ impl Batch {
         self.entries.iter().map(|entry| (entry.source, self.record(entry)))
     }
 
+    pub fn edit_each(&mut self, mut edit: impl FnMut(&mut [u8])) {
+        self.entries.iter().for_each(|entry| edit(&mut self.bytes[entry.start..][..entry.length as usize]));
+    }
+
     /// A time that half of the records have reached.
     pub fn median_time(&self) -> u64 {
         let mut times: Vec<u64> = self.entries.iter().map(|entry| entry.time).collect();

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, TryRecvError, channel, sync_channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, TryRecvError, channel, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -14,6 +14,7 @@ use super::cursor::Cursor;
 use super::edit::Deferred;
 use super::events::Events;
 use super::features::Features;
+use super::folder::FolderReader;
 use super::header::{Layout, Stored};
 use super::order::Batch;
 use super::record::kind;
@@ -40,6 +41,8 @@ pub struct Metadata {
     /// Zero where the header does not say.
     pub data_size: u64,
     pub modified: Option<std::time::SystemTime>,
+    /// Whether its samples have labels, and a time of day.
+    pub is_from_agent: bool,
 }
 
 /// What is known once all records have been read.
@@ -135,7 +138,7 @@ impl Reader {
         let mut stream = RecordStream::new(file, layout.data_offset, layout.data_size, swapped);
         layout.read_prologue(&mut stream, swapped);
 
-        let Layout { events, features, stored, data_offset, data_size, damage } = layout;
+        let Layout { events, features, stored, data_offset, data_size, damage, is_from_agent } = layout;
         let events = Events::new(events, swapped).context("it describes no event")?;
         let streams = std::iter::once(stream)
             .chain(others.into_iter().map(|file| RecordStream::new(file, 0, 0, swapped)));
@@ -156,6 +159,7 @@ impl Reader {
                 data_offset,
                 data_size,
                 modified: about.modified().ok().filter(|_| about.is_file()),
+                is_from_agent,
             },
             stored,
             damage,
@@ -202,21 +206,45 @@ impl Reader {
 
     /// Goes on reading, unpacking and ordering on a thread of its own.
     pub fn spawn(mut self) -> Batches {
-        let ((sender, ready), (used, spares), is_pipe) = (sync_channel(2), channel(), self.size.is_none());
-        let reader = std::thread::spawn(move || {
+        Batches::from_thread(self.size.is_none(), move |feed| {
             // The other end of a pipe shows its own progress.
             let bar = self.size.map(|size| progress::bytes("reading", Some(size)));
-            while let Some(batch) = self.next_batch(spares.try_recv().unwrap_or_default()) {
+            feed.with(|spare| {
                 bar.iter().for_each(|bar| {
                     bar.set_position(self.sources.iter().map(|source| source.stream.offset()).sum())
                 });
-                if sender.send(batch).is_err() {
-                    break;
-                }
-            }
+                self.next_batch(spare)
+            });
             self.finish()
-        });
-        Batches { ready, next: None, used, is_pipe, reader }
+        })
+    }
+}
+
+impl FolderReader {
+    /// As [`Reader::spawn`].
+    pub fn spawn(mut self) -> Batches {
+        Batches::from_thread(false, move |feed| {
+            let bar = progress::items("reading", self.count);
+            feed.with(|spare| {
+                bar.set_position(self.position() as u64);
+                self.next_batch(spare)
+            });
+            self.finish()
+        })
+    }
+}
+
+/// The reader's end of [`Batches`].
+struct Feed {
+    ready: SyncSender<Batch>,
+    spares: Receiver<Batch>,
+}
+
+impl Feed {
+    fn with(self, mut next_batch: impl FnMut(Batch) -> Option<Batch>) {
+        while next_batch(self.spares.try_recv().unwrap_or_default())
+            .is_some_and(|batch| self.ready.send(batch).is_ok())
+        {}
     }
 }
 
@@ -251,6 +279,12 @@ impl Source {
 }
 
 impl Batches {
+    fn from_thread(is_pipe: bool, read: impl FnOnce(Feed) -> Summary + Send + 'static) -> Self {
+        let ((sender, ready), (used, spares)) = (sync_channel(2), channel());
+        let reader = std::thread::spawn(move || read(Feed { ready: sender, spares }));
+        Self { ready, next: None, used, is_pipe, reader }
+    }
+
     pub fn next(&mut self) -> Option<Batch> {
         self.next.take().or_else(|| self.ready.recv().ok())
     }

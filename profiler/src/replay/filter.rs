@@ -1,13 +1,17 @@
-//! Chooses samples by thread, CPU and time.
+//! Chooses samples by thread, CPU, time and labels.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 
+use crate::labels::{Condition, Slice};
+use crate::machine::{LabelSets, LabelsId};
 use crate::perfdata::reader::Metadata;
 use crate::perfdata::record::Origin;
 use crate::perfdata::sys::{PERF_SAMPLE_CPU, PERF_SAMPLE_TIME};
+use crate::text::printable;
 
 /// An empty list lets all pass.
 #[derive(Clone, Default)]
@@ -16,6 +20,7 @@ pub struct Filter {
     pub tids: Vec<u32>,
     pub cpus: Vec<u32>,
     pub times: Option<TimeRanges>,
+    pub slice: Slice,
 }
 
 /// perf's forms: `START,STOP` in seconds, with spaces between several; `10%-20%` or `10%/2`, with commas.
@@ -69,6 +74,8 @@ fn parse_seconds(text: &str) -> Option<RangeInclusive<u64>> {
 pub(super) struct Checked {
     filter: Filter,
     times: Vec<RangeInclusive<u64>>,
+    /// By set of labels.
+    verdicts: Vec<bool>,
 }
 
 impl Filter {
@@ -81,6 +88,14 @@ impl Filter {
         ensure!(
             self.times.is_none() || has(PERF_SAMPLE_TIME),
             "its samples have no time: perf records that with -T"
+        );
+        ensure!(
+            self.slice.is_everything() || metadata.is_from_agent,
+            "--since, --until and --where are for the recordings of `prof agent`: others take --time"
+        );
+        ensure!(
+            !metadata.is_from_agent || !matches!(self.times, Some(TimeRanges::Percent(_))),
+            "an agent's samples are chosen by the time of day: use --since and --until"
         );
         let times = match &self.times {
             None => Vec::new(),
@@ -101,7 +116,7 @@ impl Filter {
                     .collect()
             }
         };
-        Ok(Checked { filter: self, times })
+        Ok(Checked { filter: self, times, verdicts: Vec::new() })
     }
 }
 
@@ -113,6 +128,37 @@ impl Checked {
             && is_in(&self.filter.tids, origin.tid)
             && is_in(&self.filter.cpus, origin.cpu.unwrap_or(u32::MAX))
             && (self.times.is_empty() || self.times.iter().any(|range| range.contains(&origin.time)))
+            && self.filter.slice.overlaps(origin.time, origin.time)
+    }
+
+    #[inline]
+    pub fn accepts_labels(&mut self, id: LabelsId, sets: &LabelSets) -> bool {
+        while self.verdicts.len() <= id.0 as usize {
+            self.verdicts.push(self.filter.slice.accepts(&sets[LabelsId(self.verdicts.len() as u32)]));
+        }
+        self.verdicts[id.0 as usize]
+    }
+
+    /// A line for each label or value that was asked for, and that no process had.
+    pub fn unknown_labels(&self, sets: &LabelSets) -> Vec<String> {
+        const SHOWN: usize = 12;
+        let list = |all: BTreeSet<&str>| {
+            let more = if all.len() > SHOWN { ", ..." } else { "" };
+            all.into_iter().take(SHOWN).collect::<Vec<_>>().join(", ") + more
+        };
+        let complain = |Condition { label, value, .. }: &Condition| {
+            let values: BTreeSet<&str> =
+                sets.all().filter_map(|labels| Some(&**labels.get(label)?)).collect();
+            if values.is_empty() {
+                let names = sets.all().flat_map(|labels| labels.keys()).map(String::as_str).collect();
+                return Some(format!("no sample has the label {label}: there are {}", list(names)));
+            }
+            let is_known = value.is_empty() || values.contains(&**value);
+            (!is_known).then(|| {
+                format!("no sample has {label}={}: there are {}", printable(value.as_bytes()), list(values))
+            })
+        };
+        self.filter.slice.conditions.iter().filter_map(complain).collect()
     }
 }
 

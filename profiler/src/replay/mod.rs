@@ -3,6 +3,7 @@
 mod contention;
 pub mod copies;
 mod filter;
+mod named;
 mod switches;
 mod unnamed;
 
@@ -19,9 +20,11 @@ pub use self::filter::{Filter, TimeRanges};
 use self::unnamed::UnnamedTally;
 use crate::analysis::{Hit, RawStack, Selection, StackId, StackList, Stacks};
 use crate::binary::Locator;
-use crate::machine::{ImageId, Machine};
+use crate::labels::Slice;
+use crate::machine::{ImageId, KERNEL_NAME, Machine};
 use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
+use crate::perfdata::folder::{FolderReader, Name};
 use crate::perfdata::reader::{Batches, Metadata, Reader, Summary};
 use crate::perfdata::record::{BuildIdEntry, Origin, Record, kind};
 use crate::perfdata::sample::Sample;
@@ -90,6 +93,8 @@ pub struct Replay {
     counters: HashMap<(u64, u32), u64>,
     unnamed: UnnamedTally,
     damaged_records: u64,
+    /// Turns the times of an agent's recording into times of day.
+    clock_offset: u64,
     raw: RawStack,
     batches: Batches,
 }
@@ -98,6 +103,18 @@ impl Input {
     pub fn open(self) -> Result<Reader> {
         Reader::open(self.file).with_context(|| format!("cannot read {}", self.name))
     }
+
+    /// It may also be an agent's folder, of which only what reaches into `slice` is read.
+    fn spawn(self, slice: &Slice) -> Result<(Metadata, Batches)> {
+        let is_folder = self.file.metadata().is_ok_and(|about| about.is_dir());
+        let names = if is_folder { Name::all_in(&self.file).unwrap_or_default() } else { Vec::new() };
+        if names.is_empty() {
+            return self.open().map(|reader| (reader.metadata.clone(), reader.spawn()));
+        }
+        let reader = FolderReader::open(self.file, names, slice)
+            .with_context(|| format!("cannot read {}", self.name))?;
+        Ok((reader.metadata.clone(), reader.spawn()))
+    }
 }
 
 impl Replay {
@@ -105,8 +122,7 @@ impl Replay {
     pub fn start(input: Input, options: Options) -> Result<Self> {
         let Options { filter, mut locator, kernel_files, detail, max_frames } = options;
         let name = input.name.clone();
-        let reader = input.open()?;
-        let metadata = reader.metadata.clone();
+        let (metadata, batches) = input.spawn(&filter.slice)?;
         let mut machine = Machine::default();
         metadata.features.build_ids.iter().for_each(|entry| machine.images.add_build_id(entry));
         let kernel = RecordedKernel::new(kernel_files, &metadata.features);
@@ -127,8 +143,9 @@ impl Replay {
             counters: HashMap::new(),
             unnamed: UnnamedTally::default(),
             damaged_records: 0,
+            clock_offset: 0,
             raw: RawStack::default(),
-            batches: reader.spawn(),
+            batches,
         })
     }
 
@@ -154,10 +171,13 @@ impl Replay {
         let Some(batch) = self.batches.next() else { return false };
         let mut records = batch.iter().map(|(_, bytes)| bytes);
         while let (rest, Some(bytes)) = (records.clone(), records.next()) {
-            let Some((origin, record)) = self.metadata.events.parse(bytes) else {
+            let Some((mut origin, record)) = self.metadata.events.parse(bytes) else {
                 self.damaged_records += 1;
                 continue;
             };
+            if origin.time != 0 {
+                origin.time = origin.time.wrapping_add(self.clock_offset);
+            }
             let mut step = |replay: &mut Self, item| {
                 let Self { metadata, machine, raw, stacks, .. } = replay;
                 take(Step {
@@ -223,11 +243,22 @@ impl Replay {
 
     fn apply(&mut self, origin: Origin, record: &Record) -> Option<Item> {
         if let Record::Extension(Extension::Names { path, file, functions }) = record {
-            self.symbolizer.embed(path, *file, functions);
+            self.symbolizer.embed(path, *file, functions, self.shift_of_names(path));
+        }
+        if let Record::Extension(Extension::Beginning { clock_offset, .. }) = record {
+            self.clock_offset = *clock_offset;
         }
         self.machine.apply(origin.time, record);
         self.quality.add_record(record);
         if let Record::Lost(count) = *record { Some(Item::Lost { origin, count }) } else { None }
+    }
+
+    /// The kernel's names are by address, and it lies elsewhere after each boot.
+    fn shift_of_names(&self, path: &[u8]) -> u64 {
+        let mappings =
+            self.machine.kernel.mappings().iter().filter(|_| path.starts_with(KERNEL_NAME.as_bytes()));
+        let mut of_kernel = mappings.filter(|mapping| *self.machine.images[mapping.image].path == *path);
+        of_kernel.next().map_or(0, |mapping| mapping.offset_of(0))
     }
 
     /// Each event that a sample has read, with what it has counted since its last one, if anything.
@@ -258,7 +289,8 @@ impl Replay {
     #[inline]
     fn hit(&mut self, origin: Origin, sample: &Sample, unwound: Option<Unwound>) -> Option<Hit> {
         let comm = self.machine.comm(origin.tid);
-        if !self.filter.accepts(&origin) {
+        let labels = self.machine.labels.of(origin.pid);
+        if !self.filter.accepts(&origin) || !self.filter.accepts_labels(labels, &self.machine.labels) {
             return None;
         }
         let attr = &self.metadata.events[origin.event].attr;
@@ -281,7 +313,7 @@ impl Replay {
         kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
         user.truncate(self.max_frames - kernel.len());
         let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);
-        Some(Hit { origin, comm, stack, ip: sample.ip, period: sample.period })
+        Some(Hit { origin, comm, labels, stack, ip: sample.ip, period: sample.period })
     }
 
     /// Plays all that is left, and gives the images that its stacks pass through.
@@ -317,6 +349,7 @@ impl Replay {
     pub fn finish(self) -> Summary {
         let summary = self.batches.finish();
         let problems = (problems_of_file(&self.name, &summary, self.damaged_records).into_iter())
+            .chain(self.filter.unknown_labels(&self.machine.labels))
             .chain(self.quality.problems())
             .chain(self.symbolizer.kernel.refusal(&self.machine.images))
             .chain(self.unnamed.summary(&self.machine.images, self.quality.samples));

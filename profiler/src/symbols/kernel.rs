@@ -83,6 +83,11 @@ impl RecordedKernel {
         recorded.or_else(|| kernel::build_id().filter(|_| self.looks_like_running))
     }
 
+    /// An agent's folder may span an upgrade. Only its first kernel has more than the embedded names.
+    fn is_described(&self, image: &Image, images: &Images) -> bool {
+        image.file.build_id().is_none_or(|id| self.build_id(images).is_none_or(|first| first == id))
+    }
+
     pub(super) fn is_running(&self, images: &Images) -> bool {
         self.build_id(images).zip(kernel::build_id()).map_or(self.looks_like_running, |(a, b)| a.matches(&b))
     }
@@ -96,6 +101,7 @@ impl RecordedKernel {
         if let ImageKind::Module { name } = &image.kind {
             return self.module_kallsyms(image, name, images);
         }
+        self.is_described(image, images).then_some(()).ok_or(Unnamed::OtherKernel)?;
         let found = || {
             self.core.get_or_init(|| {
                 if self.is_running(images) {
@@ -169,6 +175,7 @@ impl RecordedKernel {
                 .or_else(|| kernel::module_build_id(name).filter(|_| self.is_running(images)))?;
             return Some((locator.module(Some(image.path()), name, id, &self.release)?, 0));
         }
+        self.is_described(image, images).then_some(())?;
         let id = self.build_id(images);
         let given = self.given.vmlinux.clone().filter(|given| id.is_none_or(|id| given.has_build_id(id)));
         let vmlinux = given.or_else(|| locator.vmlinux(id?, &self.release))?;

@@ -63,10 +63,19 @@ impl Symbolizer {
         &self.locator
     }
 
-    /// Takes in names that the recording holds.
-    pub fn embed(&mut self, path: &[u8], file: FileId, functions: &[NamedRange]) {
+    /// Takes in names that the recording holds. `shift` is added to their starts.
+    pub fn embed(&mut self, path: &[u8], file: FileId, functions: &[NamedRange], shift: u64) {
         let names = self.embedded.entry((path.into(), file)).or_default();
-        names.extend(functions.iter().map(|function| (function.start, function.clone().into_owned())));
+        for function in functions {
+            let start = function.start.wrapping_add(shift);
+            // Each recording of a folder has most of them again.
+            if names
+                .get(&start)
+                .is_none_or(|known| (known.size, &known.name) != (function.size, &function.name))
+            {
+                names.insert(start, NamedRange { start, ..function.clone().into_owned() });
+            }
+        }
     }
 
     /// The machine code of a function, or why it cannot be had.

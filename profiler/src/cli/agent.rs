@@ -1,0 +1,106 @@
+//! `prof agent`
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, value_parser};
+
+use super::record::parse_duration;
+use crate::labels::{self, own};
+
+/// Each of these is also a key of the file that `--config` names.
+#[derive(Args)]
+#[command(
+    after_help = "Examples:\n  prof agent --dir /var/lib/prof --label env=prod\n  prof flamegraph -i /var/lib/prof --since 03:10 --until 03:15 --where unit=nginx.service"
+)]
+pub struct Agent {
+    /// The folder for the recordings
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/prof")]
+    dir: PathBuf,
+    /// Only these cgroups, with those below them [default: the whole machine]
+    #[arg(short = 'G', long, value_name = "NAME")]
+    cgroup: Vec<PathBuf>,
+    /// Samples a second, on each CPU
+    #[arg(short = 'F', long, value_name = "HZ", default_value = "19", value_parser = value_parser!(u32).range(1..=10_000))]
+    freq: u32,
+    /// Also record blocked time, and who ended it
+    #[arg(long)]
+    off_cpu: bool,
+    /// Also record the waits for locks, and who held them
+    #[arg(long)]
+    locks: bool,
+    /// A label for all samples
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
+    label: Vec<(String, String)>,
+    /// How much time one recording holds
+    #[arg(long, value_name = "TIME", default_value = "1m", value_parser = parse_interval)]
+    interval: Duration,
+    /// Remove the oldest recordings when all take more than this
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = parse_size)]
+    max_size: u64,
+    /// Remove recordings that are older than this
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = parse_duration)]
+    max_age: Duration,
+    /// Evict unwind tables and symbols to stay within this much memory, BPF maps included
+    #[arg(long, value_name = "SIZE", default_value = "100M", value_parser = parse_size)]
+    max_memory: u64,
+    /// Sample less often while the agent takes more than this share of all CPUs
+    #[arg(long, value_name = "PERCENT", default_value = "1", value_parser = parse_share)]
+    max_cpu: f64,
+    /// Serve the agent's own figures to Prometheus here, such as 127.0.0.1:9464
+    #[arg(long, value_name = "ADDRESS")]
+    metrics: Option<SocketAddr>,
+    /// Stop after this long [default: at a signal]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    duration: Option<Duration>,
+}
+
+impl Agent {
+    pub fn run(self) -> Result<u8> {
+        anyhow::bail!("the agent does not record yet")
+    }
+}
+
+fn parse_label(text: &str) -> Result<(String, String)> {
+    let (name, value) = labels::parse_pair(text)?;
+    ensure!(!own::OF_PROCESSES.contains(&&*name), "the agent sets {name} by itself: choose another name");
+    ensure!(!value.is_empty(), "the label {name} needs a value");
+    Ok((name, value))
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    let interval = parse_duration(text)
+        .ok()
+        .filter(|time| (1..=3600).contains(&time.as_secs()) && time.subsec_nanos() == 0);
+    interval.context("expected whole seconds from 1s to 1h")
+}
+
+/// In powers of 1000, as sizes are shown, or of 1024 with `Ki`, `Mi` and so on.
+fn parse_size(text: &str) -> Result<u64> {
+    let upper = text.to_uppercase();
+    let (number, unit) = upper.split_at(upper.find(char::is_alphabetic).unwrap_or(upper.len()));
+    let unit = unit.strip_suffix('B').unwrap_or(unit);
+    let (letter, base) = unit.strip_suffix('I').map_or((unit, 1000f64), |letter| (letter, 1024.0));
+    let power = ["K", "M", "G", "T"].iter().position(|known| *known == letter);
+    let bytes = number
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .zip(power)
+        .map(|(number, power)| number * base.powi(power as i32 + 1));
+    Ok(bytes
+        .filter(|&bytes| bytes >= 1.0)
+        .context("expected a size with its unit, such as 500K, 100M or 2G")? as u64)
+}
+
+fn parse_share(text: &str) -> Result<f64> {
+    let percent = text
+        .trim_end_matches('%')
+        .trim()
+        .parse::<f64>()
+        .ok()
+        .filter(|&percent| percent > 0.0 && percent <= 100.0);
+    Ok(percent.context("expected a percentage above 0, such as 0.5")? / 100.0)
+}
