@@ -9,8 +9,10 @@ pub mod cli;
 mod convert;
 mod export;
 mod fetch;
+mod fleet;
 #[doc(hidden)]
 pub mod fuzz;
+mod https;
 mod inject;
 mod labels;
 mod locks;

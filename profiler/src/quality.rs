@@ -23,8 +23,13 @@ pub struct Quality {
 impl Quality {
     #[inline]
     pub fn add_sample(&mut self, end: End) {
-        self.samples += 1;
-        self.ends[end as usize] += 1;
+        self.add_samples(end, 1);
+    }
+
+    #[inline]
+    pub fn add_samples(&mut self, end: End, samples: u64) {
+        self.samples += samples;
+        self.ends[end as usize] += samples;
     }
 
     /// Takes note of a record that is not a sample.

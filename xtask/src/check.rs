@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Kernel};
-use crate::{dist, ebpf, npm, packages};
+use crate::{clickhouse, dist, ebpf, npm, packages};
 
 /// The compilers that build the tests' programs, and the tools that serve as oracles.
 const PACKAGES: &[&str] = &[
@@ -27,8 +27,10 @@ const PACKAGES: &[&str] = &[
     "llvm-22",
     "mold",
     "musl-tools",
+    "openssl",
     "postgresql",
     "python3",
+    "python3-pip",
     "systemtap-sdt-dev",
     "iputils-ping",
     "kmod",
@@ -40,7 +42,7 @@ const PACKAGES: &[&str] = &[
 ];
 
 pub fn test(sh: &Shell) -> Result<()> {
-    if let Err(error) = packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)) {
+    if let Err(error) = packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)).and_then(|()| clickhouse::install(sh)) {
         ensure!(!is_ci(), error);
         eprintln!("{error:#}\nThe tests that need them will be skipped.");
     }

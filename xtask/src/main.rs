@@ -2,6 +2,7 @@
 
 mod bench;
 mod check;
+mod clickhouse;
 mod dist;
 mod ebpf;
 mod guest;

@@ -41,7 +41,7 @@ impl Whole {
 
     fn add(&mut self, weight: Weight) {
         self.weight += weight;
-        self.squared_periods += (weight.period as f64).powi(2);
+        self.squared_periods += (weight.period as f64).powi(2) / weight.samples as f64;
     }
 
     /// How many samples of equal weight would tell as much (Kish's formula). A few long waits among many

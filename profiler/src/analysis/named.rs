@@ -67,6 +67,8 @@ pub struct NamedSample {
     /// Nanoseconds: since 1970 in an agent's recording, and otherwise since the machine started.
     pub time: u64,
     pub period: u64,
+    /// More than one where a server has summed them.
+    pub samples: u64,
     pub path: PathId,
     /// An index into the profile's threads.
     pub thread: u32,
@@ -93,14 +95,15 @@ pub struct NamedProfile {
 impl NamedSample {
     #[inline]
     pub fn weight(&self) -> Weight {
-        Weight { period: self.period, samples: 1 }
+        Weight { period: self.period, samples: self.samples }
     }
 }
 
 impl Series {
     pub fn total(&self) -> Weight {
-        let period = self.samples.iter().fold(0, |sum: u64, sample| sum.wrapping_add(sample.period));
-        Weight { period, samples: self.samples.len() as u64 }
+        let mut total = Weight::default();
+        self.samples.iter().for_each(|sample| total += sample.weight());
+        total
     }
 
     /// By path: the weight of the samples that end there.

@@ -24,6 +24,7 @@ const RECENT_THREADS: usize = 32;
 struct Pending {
     time: u64,
     period: u64,
+    samples: u64,
     stack: StackId,
     event: u32,
     /// An index into the namer's threads.
@@ -81,9 +82,9 @@ impl Default for Namer {
 
 impl Namer {
     #[inline]
-    pub fn add(&mut self, Hit { origin, comm, labels, stack, period, .. }: Hit) {
+    pub fn add(&mut self, Hit { origin, comm, labels, stack, period, samples, .. }: Hit) {
         let thread = self.threads.insert_full((origin.pid, origin.tid, comm, labels)).0 as u32;
-        self.samples.push(Pending { time: origin.time, period, stack, event: origin.event as u32, thread });
+        self.samples.push(Pending { time: origin.time, period, samples, stack, event: origin.event as u32, thread });
     }
 
     /// How many samples the next stretch has so far.
@@ -170,7 +171,7 @@ impl PathFinder {
         // By stack: the thread name under which it was last seen, and its path there.
         let stack_count = stretch.samples.iter().map(|sample| sample.stack.index() + 1).max().unwrap_or(0);
         let mut known = vec![(PathId::EMPTY, PathId::EMPTY); stack_count];
-        for Pending { time, period, stack, event, thread } in stretch.samples {
+        for Pending { time, period, samples, stack, event, thread } in stretch.samples {
             let ((thread, name), known) = (self.threads[thread as usize], &mut known[stack.index()]);
             if known.0 != name {
                 let is_cut = stretch.stacks.end(stack).is_cut();
@@ -180,7 +181,7 @@ impl PathFinder {
             if self.samples.len() <= event as usize {
                 self.samples.resize_with(event as usize + 1, Vec::new);
             }
-            self.samples[event as usize].push(NamedSample { time, period, thread, path: known.1 });
+            self.samples[event as usize].push(NamedSample { time, period, samples, thread, path: known.1 });
         }
     }
 

@@ -19,6 +19,8 @@ pub struct Hit {
     pub stack: StackId,
     pub ip: u64,
     pub period: u64,
+    /// More than one where a server has summed them.
+    pub samples: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -107,7 +109,7 @@ impl Profile {
     pub fn add(&mut self, hit: Hit) {
         let Origin { event, pid, tid, cpu, .. } = hit.origin;
         let group = self.grouping.mask(Group { comm: Some(hit.comm), pid: Some(pid), tid: Some(tid), cpu });
-        let weight = Weight { period: hit.period, samples: 1 };
+        let weight = Weight { period: hit.period, samples: hit.samples };
         let group = self.groups.insert_full((event, group)).0 as u32;
         if self.firsts.len() <= hit.stack.index() {
             self.firsts.resize(hit.stack.index() + 1, Default::default());

@@ -222,6 +222,11 @@ impl Stacks {
         id
     }
 
+    /// For more samples than the one that interning it has counted.
+    pub fn count(&mut self, id: StackId, samples: u64) {
+        self.list.stacks[id.index()].samples += samples;
+    }
+
     pub fn sites(&self) -> &[Site] {
         &self.sites.list
     }

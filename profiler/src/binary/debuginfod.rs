@@ -2,19 +2,17 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
-use ureq::tls::TlsConfig;
+use ureq::tls::RootCerts;
 
 use super::{Elf, Root};
 use crate::perfdata::record::BuildId;
 use crate::private_cache::{cache_home, make_private_folder, write_atomically};
-use crate::progress;
+use crate::{https, progress};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const DEFAULT_ANSWER_SECONDS: u64 = 90;
 /// For so long, an empty file in the cache means that no server has it.
 const MISS_LIFETIME: Duration = Duration::from_secs(600);
@@ -47,17 +45,9 @@ impl Debuginfod {
         let seconds = std::env::var("DEBUGINFOD_TIMEOUT").ok().and_then(|seconds| seconds.parse().ok());
         let answer =
             Duration::from_secs(seconds.map_or(DEFAULT_ANSWER_SECONDS, |seconds: u32| seconds.into()));
-        #[allow(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, but the other provider takes minutes to build"
-        )]
-        let crypto = Arc::new(rustls::crypto::ring::default_provider());
-        let config = ureq::Agent::config_builder()
-            .tls_config(TlsConfig::builder().unversioned_rustls_crypto_provider(crypto).build())
-            .timeout_connect(Some(CONNECT_TIMEOUT))
+        let config = https::client(RootCerts::WebPki)
             .timeout_recv_response(Some(answer))
-            .timeout_recv_body(Some(answer.saturating_mul(10)))
-            .user_agent(concat!("prof/", env!("CARGO_PKG_VERSION")));
+            .timeout_recv_body(Some(answer.saturating_mul(10)));
         Some(Self {
             servers: servers.collect(),
             cache: cache.or_else(|| Some(cache_home()?.join("debuginfod_client")))?,
@@ -98,7 +88,7 @@ impl Debuginfod {
     /// Leaves an empty file if the server does not have it.
     fn download(&self, url: &str, path: &Path) -> Result<()> {
         make_private_folder(path.parent().unwrap_or(&self.cache))?;
-        let response = self.agent.get(url).config().http_status_as_error(false).build().call()?;
+        let response = self.agent.get(url).call()?;
         if response.status() == 404 {
             return Ok(write_atomically(path, |_| Ok(()))?);
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
+use super::fleet::Sending;
 use super::record::parse_duration;
 use crate::labels::{self, own};
 
@@ -52,6 +53,8 @@ pub struct Agent {
     /// Serve the agent's own figures to Prometheus here, such as 127.0.0.1:9464
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
+    #[command(flatten)]
+    sending: Sending,
     /// Stop after this long [default: at a signal]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     duration: Option<Duration>,

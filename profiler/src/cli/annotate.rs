@@ -106,6 +106,7 @@ impl Annotate {
             percent_limit: self.percent_limit,
             ..browser::plain_report()
         };
+        self.reading.refuse_server("addresses of instructions")?;
         let records = self.reading.records(false);
         let needs_stacks = browses || is_named || self.children;
         let Opened { replay, status } =

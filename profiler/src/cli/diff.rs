@@ -8,6 +8,7 @@ use clap::{Args, ValueEnum};
 
 use super::choice::Cpus;
 use super::converting::{Destination, has_extension, read_named};
+use super::fleet::Credentials;
 use super::reading::{Choosing, replay_source};
 use super::report::parse_percent;
 use super::slicing::{Slicing, When, parse_when};
@@ -38,7 +39,7 @@ pub struct Diff {
     /// The baseline, and then the recordings to compare with it [default: perf.data.old perf.data]
     #[arg(value_name = "FILE")]
     files: Vec<PathBuf>,
-    /// An agent's folder, to compare with itself: the --base flags say how the baseline differs
+    /// An agent's folder or ClickHouse's URL, to compare with itself: the --base flags say how the baseline differs
     #[arg(short, long, value_name = "DIR", conflicts_with = "files")]
     input: Option<PathBuf>,
     /// Also draw a differential flame graph into this page
@@ -94,6 +95,8 @@ struct Source {
     time: Vec<TimeRanges>,
     #[command(flatten)]
     slicing: Slicing,
+    #[command(flatten)]
+    credentials: Credentials,
     /// The start of the baseline's own range
     #[arg(long, value_name = "WHEN", value_parser = parse_when)]
     base_since: Option<When>,
@@ -164,7 +167,7 @@ impl Source {
             detail,
             ..Options::default()
         };
-        Ok(read_named(replay_source(path, options)?).0)
+        Ok(read_named(replay_source(path, &self.credentials, options)?).0)
     }
 }
 

@@ -359,6 +359,7 @@ fn read(
 ) -> Result<(Opened, Contention)> {
     let detail = Detail { inlined: inlined && reading.shows_inlined(), ..Detail::default() };
     let records = reading.records(true);
+    reading.refuse_server("single locks, only the stacks that `prof flamegraph -e lock-wait` draws")?;
     let mut opened = reading.open(global, records, detail, true)?;
     let mut contention = opened.replay.contention()?;
     contention.retain(filter, &opened.replay.symbolizer.names);

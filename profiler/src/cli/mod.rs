@@ -14,6 +14,7 @@ mod diff;
 mod evlist;
 mod export;
 mod flamegraph;
+mod fleet;
 mod inject;
 mod kallsyms;
 mod list;

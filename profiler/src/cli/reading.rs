@@ -14,6 +14,7 @@ use rustix::fs::FileType;
 
 use super::Global;
 use super::choice::Targeting;
+use super::fleet::{Credentials, as_url};
 use super::record::Sampling;
 use super::slicing::Slicing;
 use crate::analysis::Selection;
@@ -42,7 +43,7 @@ pub fn is_pipe(file: &impl AsFd) -> bool {
 
 #[derive(Args)]
 pub struct Reading {
-    /// The recording to read, an agent's folder, or - [default: a pipe on standard input, or else perf.data]
+    /// The recording to read, an agent's folder, ClickHouse's URL, or - [default: a pipe on standard input, or else perf.data]
     #[arg(short, long, value_name = "FILE")]
     pub input: Option<PathBuf>,
     /// When recording, also keep the recording in this file
@@ -53,6 +54,8 @@ pub struct Reading {
     time: Option<TimeRanges>,
     #[command(flatten)]
     slicing: Slicing,
+    #[command(flatten)]
+    credentials: Credentials,
     /// Leave out the frames further than this from the leaf
     #[arg(long, value_name = "FRAMES", value_parser = value_parser!(u32).range(1..))]
     max_stack: Option<u32>,
@@ -124,6 +127,7 @@ pub fn without_letters(command: Command, flags: &[&str]) -> Command {
 }
 
 pub fn open_input(path: &Path) -> Result<Input> {
+    ensure!(as_url(path).is_none(), "this command needs a recording, and a server has only sums of stacks");
     if path == Path::new("-") {
         ensure!(
             !std::io::stdin().is_terminal(),
@@ -146,7 +150,11 @@ pub fn open_input(path: &Path) -> Result<Input> {
 
 /// Where the `-i` of each viewing command becomes a source of records. `options.filter.slice` is what
 /// `--since`, `--until` and `--where` ask for.
-pub fn replay_source(path: &Path, options: Options) -> Result<Replay> {
+pub fn replay_source(path: &Path, credentials: &Credentials, options: Options) -> Result<Replay> {
+    if let Some(url) = as_url(path) {
+        return credentials.replay(url, options);
+    }
+    credentials.check_unused()?;
     Replay::start(open_input(path)?, options)
 }
 
@@ -174,6 +182,13 @@ impl Reading {
                 .is_ok_and(|path| self.input().canonicalize().is_ok_and(|input| input == path));
         let is_input = is_input || self.save.as_deref() == Some(path);
         ensure!(!is_input, "{} is the recording itself: name another output", printable_path(path));
+        Ok(())
+    }
+
+    /// For a command that needs more than the sums of stacks that a server has.
+    pub fn refuse_server(&self, lacking: &str) -> Result<()> {
+        let is_server = self.input.as_deref().and_then(as_url).is_some();
+        ensure!(!is_server, "ClickHouse has no {lacking}: read the agent's folder on its host");
         Ok(())
     }
 
@@ -217,6 +232,7 @@ impl Reading {
                 options.filter.slice.is_everything(),
                 "--since, --until and --where need an agent's recordings: name them with -i"
             );
+            self.credentials.check_unused()?;
             let settings = self.sampling.settings(global, self.command, self.tracing)?;
             let (input, status) =
                 record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?;
@@ -237,7 +253,7 @@ impl Reading {
                 "flags for recording need something to record instead of a file: add `-- COMMAND`"
             );
             options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..options.filter };
-            (replay_source(&path, options)?, 0)
+            (replay_source(&path, &self.credentials, options)?, 0)
         };
         Ok(Opened { replay, status })
     }

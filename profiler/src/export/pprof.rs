@@ -1,5 +1,7 @@
 //! pprof's `profile.proto`. Names, lines and inlined calls are in it, so a reader needs no binaries.
 
+use std::time::Duration;
+
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 use prost::Message;
@@ -113,24 +115,20 @@ struct Tables<'a> {
     known: Vec<Option<(u64, PathId)>>,
 }
 
+/// What a profile says of itself.
+pub struct Heading<'a> {
+    pub event: &'a str,
+    pub is_time: bool,
+    /// Since 1970.
+    pub start: Duration,
+    pub duration: Duration,
+    pub period: u64,
+}
+
 /// The message, which files and most servers want in gzip. A sample's labels are `thread`, `pid` and `tid`.
 pub fn encode(export: Export) -> Vec<u8> {
     let Export { profile, series, .. } = export;
-    let mut tables = Tables {
-        profile,
-        strings: IndexSet::from_iter([String::new()]),
-        files: IndexSet::default(),
-        locations: IndexSet::default(),
-        known: vec![None; profile.paths.count()],
-    };
-    // pprof names a profile after its first mapping, which should be the program.
-    let program = series.samples.iter().find_map(|sample| {
-        let frames = profile.calls(sample.path).map(|call| profile.frame(call));
-        let files = frames.filter(|frame| frame.kind == FrameKind::User).filter_map(|frame| frame.file);
-        files.filter(|&file| !profile.files[file as usize].name.contains(".so")).last()
-    });
-    tables.files.extend(program);
-
+    let mut tables = Tables::new(profile, series.samples.iter().map(|sample| sample.path));
     let mut sample = Vec::new();
     for (thread, samples) in profile.by_thread(series) {
         let labels = [
@@ -141,36 +139,65 @@ pub fn encode(export: Export) -> Vec<u8> {
         let labels = labels.map(|(key, text)| Label { key: tables.string(key), text: tables.string(&text) });
         let mut weights = IndexMap::<PathId, Weight, RandomState>::default();
         samples.iter().for_each(|sample| *weights.entry(sample.path).or_default() += sample.weight());
-        sample.extend(weights.into_iter().map(|(path, weight)| Sample {
-            location_id: tables.location_ids(path),
-            value: vec![weight.samples, weight.period],
-            label: labels.to_vec(),
-        }));
+        sample.extend(weights.into_iter().map(|(path, weight)| tables.sample(path, weight, &labels)));
     }
-    let unit = if series.is_time { "nanoseconds" } else { "count" };
-    let types = [("samples", "count"), (&series.event, unit)]
-        .map(|(kind, unit)| ValueType { kind: tables.string(kind), unit: tables.string(unit) });
-    let (location, function) = tables.locations_and_functions();
-    let message = Profile {
-        sample_type: types.into(),
-        sample,
-        mapping: tables.mappings(),
-        location,
-        function,
-        string_table: tables.strings.into_iter().collect(),
-        time_nanos: export.start().as_nanos() as u64,
-        duration_nanos: export.duration().as_nanos() as u64,
-        period_type: Some(types[1]),
-        period: export.mean_period(),
-    };
-    message.encode_to_vec()
+    let (start, duration, period) = (export.start(), export.duration(), export.mean_period());
+    tables.finish(sample, Heading { event: &series.event, is_time: series.is_time, start, duration, period })
+}
+
+/// The same for these sums, without labels.
+pub fn encode_sums(profile: &NamedProfile, sums: &[(PathId, Weight)], heading: Heading) -> Vec<u8> {
+    let mut tables = Tables::new(profile, sums.iter().map(|&(path, _)| path));
+    let sample = sums.iter().map(|&(path, weight)| tables.sample(path, weight, &[])).collect();
+    tables.finish(sample, heading)
 }
 
 fn id_of((index, _): (usize, bool)) -> u64 {
     index as u64 + 1
 }
 
-impl Tables<'_> {
+impl<'a> Tables<'a> {
+    fn new(profile: &'a NamedProfile, mut paths: impl Iterator<Item = PathId>) -> Self {
+        // pprof names a profile after its first mapping, which should be the program.
+        let program = paths.find_map(|path| {
+            let frames = profile.calls(path).map(|call| profile.frame(call));
+            let files = frames.filter(|frame| frame.kind == FrameKind::User).filter_map(|frame| frame.file);
+            files.filter(|&file| !profile.files[file as usize].name.contains(".so")).last()
+        });
+        Self {
+            profile,
+            strings: IndexSet::from_iter([String::new()]),
+            files: program.into_iter().collect(),
+            locations: IndexSet::default(),
+            known: vec![None; profile.paths.count()],
+        }
+    }
+
+    fn sample(&mut self, path: PathId, weight: Weight, labels: &[Label]) -> Sample {
+        let value = vec![weight.samples, weight.period];
+        Sample { location_id: self.location_ids(path), value, label: labels.to_vec() }
+    }
+
+    fn finish(mut self, sample: Vec<Sample>, heading: Heading) -> Vec<u8> {
+        let unit = if heading.is_time { "nanoseconds" } else { "count" };
+        let types = [("samples", "count"), (heading.event, unit)]
+            .map(|(kind, unit)| ValueType { kind: self.string(kind), unit: self.string(unit) });
+        let (location, function) = self.locations_and_functions();
+        let message = Profile {
+            sample_type: types.into(),
+            sample,
+            mapping: self.mappings(),
+            location,
+            function,
+            string_table: self.strings.into_iter().collect(),
+            time_nanos: heading.start.as_nanos() as u64,
+            duration_nanos: heading.duration.as_nanos() as u64,
+            period_type: Some(types[1]),
+            period: heading.period,
+        };
+        message.encode_to_vec()
+    }
+
     fn string(&mut self, text: &str) -> u64 {
         self.strings.get_index_of(text).unwrap_or_else(|| self.strings.insert_full(text.to_owned()).0) as u64
     }

@@ -32,7 +32,7 @@ pub struct Name {
 }
 
 impl Name {
-    fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let name = match text.strip_suffix(".part") {
             Some(number) => Self { number: number.parse().ok()?, span: None },
             None => {

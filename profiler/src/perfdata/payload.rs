@@ -41,6 +41,14 @@ impl SwitchPayload {
     pub const NO_WAKER: u32 = u32::MAX;
 }
 
+/// The `config1` of events whose samples a server has summed. Their payload is how many each stands for.
+pub const SUMS_MARK: u64 = u64::from_le_bytes(*b"prof\x01sum");
+
+/// Within a limit that keeps the totals of a damaged file from overflowing.
+pub fn summed_samples(raw: &[u8]) -> u64 {
+    parse(raw).unwrap_or(1u64).clamp(1, 1 << 44)
+}
+
 pub fn parse<T: Pod>(raw: &[u8]) -> Option<T> {
     raw.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }

@@ -25,6 +25,7 @@ use crate::machine::{ImageId, KERNEL_NAME, Machine};
 use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::folder::{FolderReader, Name};
+use crate::perfdata::payload::{self, SUMS_MARK};
 use crate::perfdata::reader::{Batches, Metadata, Reader, Summary};
 use crate::perfdata::record::{BuildIdEntry, Origin, Record, kind};
 use crate::perfdata::sample::Sample;
@@ -301,7 +302,8 @@ impl Replay {
         } else if attr.branch_sample_type & u64::from(PERF_SAMPLE_BRANCH_CALL_STACK) != 0 {
             self.raw.user.extend(sample.branch_call_stack());
         }
-        self.quality.add_sample(end);
+        let samples = if attr.config1 == SUMS_MARK { payload::summed_samples(sample.raw) } else { 1 };
+        self.quality.add_samples(end, samples);
 
         let RawStack { kernel, user, user_frames_return } = &mut self.raw;
         // perf's chains hold return addresses. Ours hold call sites, except in the kernel.
@@ -313,7 +315,10 @@ impl Replay {
         kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
         user.truncate(self.max_frames - kernel.len());
         let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);
-        Some(Hit { origin, comm, labels, stack, ip: sample.ip, period: sample.period })
+        if samples > 1 {
+            self.stacks.count(stack, samples - 1);
+        }
+        Some(Hit { origin, comm, labels, stack, ip: sample.ip, period: sample.period, samples })
     }
 
     /// Plays all that is left, and gives the images that its stacks pass through.

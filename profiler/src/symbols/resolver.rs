@@ -141,6 +141,7 @@ impl Resolver {
         let in_file = || self.files(context)?.function(offset).ok_or(Unnamed::NoSymbol);
         match embedded {
             Some(named) if named.has_name() => Ok(named),
+            found if context.detail.only_embedded => found.ok_or(Unnamed::NoSymbol),
             // A debug file may have been installed since.
             Some(bounds) if self.files(context).is_ok_and(|files| files.debug.is_some()) => {
                 Ok(in_file().unwrap_or(bounds))

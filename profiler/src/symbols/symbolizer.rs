@@ -26,6 +26,12 @@ pub struct Detail {
     pub inlined: bool,
     pub lines: bool,
     pub mangled: bool,
+    /// No file is opened for what the recording does not name.
+    pub only_embedded: bool,
+}
+
+impl Detail {
+    pub const ONLY_EMBEDDED: Self = Self { inlined: false, lines: false, mangled: false, only_embedded: true };
 }
 
 pub struct Symbolizer {

@@ -22,7 +22,7 @@ pub fn write_svg(
 
     let mut options = inferno::flamegraph::Options::default();
     options.title = title.to_owned();
-    options.subtitle = Some(format!("{} of {}", count(series.samples.len() as u64, "sample"), series.event));
+    options.subtitle = Some(format!("{} of {}", count(series.total().samples, "sample"), series.event));
     options.count_name = if series.is_time { "ns" } else { "events" }.to_owned();
     options.colors = Palette::Multi(MultiPalette::Java);
     options.deterministic = true;

@@ -19,6 +19,7 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use super::Page;
+use crate::analysis::Weight;
 use crate::analysis::comparison::{STANDARD_ERRORS, Whole};
 use crate::analysis::named::{NamedProfile, Series};
 use crate::analysis::paths::{PathId, Paths};
@@ -114,11 +115,11 @@ fn prune(profile: &NamedProfile, min_share: f64) -> Pruned {
         false => is_kept(all.caller(path)).then_some(profile.frames.len() as u32),
     });
     let samples = profile.series.iter().flat_map(|series| &series.samples);
-    Pruned { paths, ids, merged_samples: samples.filter(|sample| !is_kept(sample.path)).count() as u64 }
+    Pruned { paths, ids, merged_samples: samples.filter(|sample| !is_kept(sample.path)).map(|sample| sample.samples).sum() }
 }
 
 fn merging_note(profile: &NamedProfile, merged: u64, resolution: Resolution) -> String {
-    let all = profile.series.iter().map(|series| series.samples.len() as u64).sum();
+    let all = profile.series.iter().map(|series| series.total().samples).sum();
     format!(
         "to keep the page under 5 MB, calls under {:.5}% are drawn together as [merged], in {} ({}); --time or --pid gives a part in full",
         resolution.min_share * 100.0,
@@ -152,15 +153,16 @@ fn sample_columns(profile: &NamedProfile, places: &[u32], path_count: usize, clo
         let mut latest = vec![usize::MAX; profile.threads.len()];
         for sample in &series.samples {
             let key = [index, sample.thread, ((sample.time - clock.start) / clock.step) as u32];
+            let period = if sample.samples == 1 { sample.period } else { sample.period / sample.samples };
             let slot = &mut latest[sample.thread as usize];
             match slots.get_mut(*slot) {
-                Some((known, least)) if *known == key => *least = sample.period.min(*least),
+                Some((known, least)) if *known == key => *least = period.min(*least),
                 _ => {
                     *slot = slots.len();
-                    slots.push((key, sample.period));
+                    slots.push((key, period));
                 }
             }
-            samples.push((u64::from(places[sample.path.index()]) << 32 | *slot as u64, sample.period));
+            samples.push((u64::from(places[sample.path.index()]) << 32 | *slot as u64, sample.weight()));
         }
     }
     samples.par_sort_unstable_by_key(|&(cell, _)| cell);
@@ -178,10 +180,11 @@ fn sample_columns(profile: &NamedProfile, places: &[u32], path_count: usize, clo
         let (mut cell_count, mut last_slot) = (0, 0);
         while let Some(cell) = cells.next_if(|cell| cell[0].0 >> 32 == place) {
             let slot = cell[0].0 as u32;
-            let excess =
-                cell.iter().map(|(_, period)| period - slots[slot as usize].1).fold(0, u64::wrapping_add);
+            let mut sum = Weight::default();
+            cell.iter().for_each(|&(_, weight)| sum += weight);
+            let excess = sum.period.wrapping_sub(sum.samples.wrapping_mul(slots[slot as usize].1));
             encode_varint((slot - last_slot).into(), &mut distances);
-            encode_varint(cell.len() as u64, &mut counts);
+            encode_varint(sum.samples, &mut counts);
             encode_varint(excess, &mut excesses);
             (cell_count, last_slot) = (cell_count + 1, slot);
         }
@@ -199,7 +202,7 @@ fn head(page: &Page, used_frames: &[u32], clock: &Clock, note: Option<&str>) -> 
         None => json!(["[merged]", "merged", false, ""]),
     });
     let series = profile.series.iter().map(|series| {
-        let efficiency = Whole::of(series).effective_samples() / series.samples.len() as f64;
+        let efficiency = Whole::of(series).effective_samples() / series.total().samples as f64;
         json!({ "isTime": series.is_time, "efficiency": efficiency })
     });
     json!({
