@@ -10,6 +10,7 @@ mod chroot;
 mod diff;
 mod errors;
 mod exports;
+mod fleet;
 mod guest;
 mod kernel_fixtures;
 mod locks;

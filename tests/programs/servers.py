@@ -8,7 +8,7 @@ The port goes to FOLDER/port. Files in FOLDER change what it does:
   credentials   It wants this `Authorization` header.
   down          It answers 503.
   mute          It does what is asked, and hangs up on the last request of an upload.
-  stall         The same, but it waits until the file is gone.
+  stall         The same, but it makes the file `stalled`, and waits until `stall` is gone.
   strict        Pyroscope refuses all profiles as too old.
 """
 
@@ -117,6 +117,7 @@ class Handler(BaseHTTPRequestHandler):
         if ends_upload and (Path("mute").exists() or Path("stall").exists()):
             note("answers", "none")
             while Path("stall").exists():
+                Path("stalled").touch()
                 time.sleep(0.02)
             self.close_connection = True
             return

@@ -39,7 +39,7 @@ pub struct NamedFrame {
 }
 
 impl NamedFrame {
-    pub(super) fn marker(name: &str, kind: FrameKind) -> Self {
+    pub fn marker(name: &str, kind: FrameKind) -> Self {
         Self { name: name.into(), kind, is_inlined: false, has_symbol: true, file: None, line: None }
     }
 }

@@ -9,7 +9,7 @@ use crate::fleet::clickhouse::{self, ClickHouse};
 use crate::fleet::pyroscope::Pyroscope;
 use crate::fleet::{Access, Destination};
 use crate::replay::{Filter, Options, Replay};
-use crate::symbols::{Detail, KernelFiles};
+use crate::symbols::Detail;
 
 #[derive(Args)]
 pub struct Credentials {
@@ -64,9 +64,9 @@ impl Credentials {
             "ClickHouse has sums, without pids, CPUs or exact times: choose with --since, --until and --where"
         );
         ensure!(!options.detail.mangled, "ClickHouse has only demangled names: leave out --no-demangle");
+        ensure!(options.kernel_files.is_empty(), "ClickHouse has names, and no addresses: leave out -k and --kallsyms");
         let input = clickhouse::read(self.access(url), slice)?;
-        let (filter, kernel_files) = (Filter::default(), KernelFiles::default());
-        Replay::start(input, Options { filter, kernel_files, detail: Detail::ONLY_EMBEDDED, ..options })
+        Replay::start(input, Options { filter: Filter::default(), detail: Detail::ONLY_EMBEDDED, ..options })
     }
 }
 

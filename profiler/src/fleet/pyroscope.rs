@@ -179,3 +179,63 @@ fn uuid(high: u64, low: u64) -> String {
     let hex = format!("{:016x}{:016x}", high & !0xf000 | 0x8000, low >> 2 | 1 << 63);
     [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &hex[part]).join("-")
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::io::Read;
+
+    use super::*;
+    use crate::analysis::named::{self, FrameKind, NamedFrame, NamedProfile};
+    use crate::fleet::batch::{Group, Stack};
+
+    /// Two of pprof's fields.
+    #[derive(Message)]
+    struct Outline {
+        #[prost(bytes = "vec", repeated, tag = "2")]
+        samples: Vec<Vec<u8>>,
+        #[prost(uint64, tag = "9")]
+        time: u64,
+    }
+
+    #[test]
+    fn a_large_batch_is_split_into_profiles_that_the_server_takes_and_tells_apart() {
+        let mut profile = NamedProfile::default();
+        profile.series.push(named::Series { event: "cpu-clock".into(), is_time: true, samples: Vec::new() });
+        let root = profile.paths.extend(PathId::EMPTY, 0);
+        let stack = |number| {
+            let name = format!("{number:0width$}", width = if number < 5000 { 500 } else { 1 });
+            let frame = profile.add_frame(NamedFrame::marker(&name, FrameKind::User));
+            (Stack { path: profile.paths.extend(root, frame), end: 0 }, Weight { period: 5, samples: 1 })
+        };
+        let group = Group { event: 0, labels: Default::default(), thread: String::new(), time: 0 };
+        let groups = [(group, (0..40_000).map(stack).collect())].into();
+        let batch = Batch { id: 1, start: Duration::ZERO, duration: Duration::ZERO, profile, groups };
+
+        let (mut stacks, mut times, mut ids) = (0, BTreeSet::new(), BTreeSet::new());
+        for request in requests(&batch) {
+            let mut unpacked = 0;
+            for raw in PushRequest::decode(&*request).unwrap().series.into_iter().flat_map(|series| series.samples) {
+                let mut bytes = Vec::new();
+                unpacked += flate2::read::GzDecoder::new(&*raw.gzip).read_to_end(&mut bytes).unwrap();
+                let Outline { samples, time } = Outline::decode(&*bytes).unwrap();
+                assert!(samples.len() <= MAX_STACKS && times.insert(time / 1_000_000) && ids.insert(raw.id));
+                stacks += samples.len();
+            }
+            assert!(unpacked <= FULL_REQUEST_BYTES);
+        }
+        assert_eq!(stacks, 40_000);
+    }
+
+    #[test]
+    fn the_service_is_the_users_or_the_unit_or_the_program() {
+        let service = |labels: &[(&str, &str)]| {
+            let labels = labels.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
+            series_labels("x".into(), &labels).into_iter().find(|label| label.name == "service_name").unwrap().value
+        };
+        assert_eq!(service(&[("service_name", "mine"), ("unit", "db.service")]), "mine");
+        assert_eq!(service(&[("exe", "/bin/postgres"), ("unit", "db.service")]), "db");
+        assert_eq!(service(&[("exe", "/bin/postgres"), ("unit", "session-3.scope")]), "postgres");
+        assert_eq!(service(&[]), "kernel");
+    }
+}

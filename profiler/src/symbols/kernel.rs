@@ -24,6 +24,10 @@ pub struct KernelFiles {
 }
 
 impl KernelFiles {
+    pub fn is_empty(&self) -> bool {
+        self.vmlinux.is_none() && self.kallsyms.is_none()
+    }
+
     pub fn open(vmlinux: Option<PathBuf>, kallsyms: Option<PathBuf>) -> Result<Self> {
         let vmlinux = vmlinux.map(|path| {
             Elf::open(&Root::Own, &path).with_context(|| {
