@@ -123,6 +123,8 @@ pub struct Sample {
     pub identity: u64,
     /// The [`Process::salt`](crate::maps::Process::salt) under which the stack was unwound.
     pub salt: u64,
+    /// The id of the thread's cgroup of version 2.
+    pub cgroup: u64,
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -68,6 +68,7 @@ pub fn write_with(
     sample.head = Head { time, kind: kind::UNWOUND, tid };
     (sample.pid, sample.event, sample.kernel_frames, sample.end, sample.salt) =
         (pid, event, 0, End::NoUserStack as u8, 0);
+    sample.cgroup = Task::cgroup_id();
     record.scratch.used = 0;
     fill(&mut record);
     record.submit()

@@ -1,5 +1,6 @@
 //! prof, the Linux profiler. docs/architecture.md shows how these modules fit together.
 
+mod agent;
 mod analysis;
 mod annotate;
 mod binary;

@@ -53,7 +53,8 @@ impl PrivateCache {
     pub fn load(&self, key: &str) -> Option<Bytes> {
         let file = File::open(self.0.join(key)).ok()?;
         // SAFETY: entries are replaced, never changed.
-        let bytes = Bytes::from_owner(unsafe { memmap2::MmapOptions::new().populate().map(&file) }.ok()?);
+        let bytes =
+            crate::binary::releasable(unsafe { memmap2::MmapOptions::new().populate().map(&file) }.ok()?);
         // A crash of the machine can leave a file with holes.
         let (content, checksum) = bytes.split_last_chunk()?;
         (crc32fast::hash(content) == u32::from_ne_bytes(*checksum)).then(|| bytes.slice(..content.len()))

@@ -15,7 +15,7 @@ pub struct Quality {
     pub lost: u64,
     /// perf's closing count of the same losses, or the hardware's own.
     lost_by_summary: u64,
-    lost_side_band: u64,
+    pub lost_side_band: u64,
     pub throttled: u64,
     pub exits: u64,
 }

@@ -2,13 +2,23 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once, Weak};
 
 use bytes::Bytes;
+use memmap2::{Mmap, UncheckedAdvice};
 use profiler_common::PAGE_SIZE;
 
 static SAW_TRUNCATION: AtomicBool = AtomicBool::new(false);
+static MAPPINGS: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
+
+struct Shared(Arc<Mmap>);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
 
 /// What is later cut off the file reads as zeros.
 pub fn map(file: &File) -> io::Result<Bytes> {
@@ -23,7 +33,25 @@ pub fn map(file: &File) -> io::Result<Bytes> {
         }
     });
     // SAFETY: the bytes may change, but they are only ever parsed with bounds checks, as untrusted.
-    unsafe { memmap2::Mmap::map(file) }.map(Bytes::from_owner)
+    unsafe { Mmap::map(file) }.map(releasable)
+}
+
+/// Puts the mapping of a file among those of [`release_mapped_pages`].
+pub fn releasable(mapping: Mmap) -> Bytes {
+    let (mapping, mut all) = (Arc::new(mapping), MAPPINGS.lock().expect("nothing panics with the lock"));
+    if all.len() == all.capacity() {
+        all.retain(|mapping| mapping.strong_count() > 0);
+    }
+    all.push(Arc::downgrade(&mapping));
+    Bytes::from_owner(Shared(mapping))
+}
+
+/// Leaves the pages of all mapped files to the page cache, from which they come back when they are read.
+pub fn release_mapped_pages() {
+    for mapping in MAPPINGS.lock().expect("nothing panics with the lock").iter().filter_map(Weak::upgrade) {
+        // SAFETY: nothing writes to these mappings, so they lose nothing. A failure only leaves the pages.
+        let _ = unsafe { mapping.unchecked_advise(UncheckedAdvice::DontNeed) };
+    }
 }
 
 /// Whether any mapped file has lost bytes, so that what was read must not outlive this run.

@@ -15,4 +15,5 @@ mod root;
 
 pub use self::elf::{Elf, is_code, stamp};
 pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso};
+pub use self::mapped::{releasable, release_mapped_pages};
 pub use self::root::Root;

@@ -179,6 +179,12 @@ impl Sampler {
             .as_fd())
     }
 
+    /// The size of the programs' working memory.
+    pub fn scratch_bytes(&self) -> u64 {
+        let Some(Map::Array(array)) = self.object.map("SCRATCH") else { return 0 };
+        array.info().map_or(0, |about| u64::from(about.value_size()) * u64::from(about.max_entries()))
+    }
+
     /// The time up to which all records have been written, which is before `now` while a hit is under way.
     pub fn horizon(&self, now: u64) -> u64 {
         let Some(machines) = &self.machines else { return now };

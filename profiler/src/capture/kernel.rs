@@ -202,6 +202,16 @@ pub fn now() -> u64 {
     (time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64).wrapping_add_signed(-time_namespace_offset())
 }
 
+/// What to add to [`now`], wrapping, for the nanoseconds since 1970. Only a step of that clock, or a sleep, changes it.
+pub fn clock_offset() -> u64 {
+    let reading = |_| {
+        let (before, wall) = (now(), std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
+        (now().wrapping_sub(before), (wall.as_nanos() as u64).wrapping_sub(before))
+    };
+    // We may be preempted between the clocks.
+    (0..3).map(reading).min().map_or(0, |(_, offset)| offset)
+}
+
 /// The kernel's records are on the machine's clock, whatever time namespace their reader is in.
 fn time_namespace_offset() -> i64 {
     static OFFSET: std::sync::OnceLock<i64> = std::sync::OnceLock::new();

@@ -69,6 +69,8 @@ pub trait Drained {
     fn spare(&mut self) -> Option<Batch>;
     /// Returns whether to go on.
     fn take(&mut self, batch: Batch, moment: Moment) -> bool;
+    /// After each drain, for one that changes the session as it runs.
+    fn steer(&mut self, _: &mut Session) {}
 }
 
 /// From its creation on, signals no longer end the process.
@@ -139,7 +141,8 @@ impl Live {
             let exit = child.map(|child| readable(&child.pidfd)).transpose()?;
             let mut start = limits.delay.map(|delay| Instant::now() + delay);
             let end = limits.duration.map(|duration| start.unwrap_or_else(Instant::now) + duration);
-            let mut ticks = tokio::time::interval(TICK);
+            let mut ticks =
+                tokio::time::interval(session.frugality.map_or(TICK, |frugality| frugality.drain_interval));
             ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 let is_tick = tokio::select! {
@@ -162,6 +165,7 @@ impl Live {
                 }) {
                     return Ok(Ending::Refused);
                 }
+                consumer.steer(session);
                 if is_tick && session.target.has_ended() {
                     return anyhow::Ok(Ending::Complete);
                 }

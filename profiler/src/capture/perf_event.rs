@@ -77,6 +77,11 @@ impl PerfEvent {
         checked(unsafe { request(self.0.as_raw_fd(), 0) }).map(drop)
     }
 
+    pub fn set_period(&self, period: u64) -> io::Result<()> {
+        // SAFETY: the request reads one `u64`.
+        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), PERIOD as _, &raw const period) }).map(drop)
+    }
+
     /// Sends its records to the ring of another event on the same CPU.
     pub fn redirect(&self, ring: BorrowedFd) -> io::Result<()> {
         // SAFETY: the request takes a number.

@@ -12,6 +12,7 @@ use super::bpf::{BpfOptions, Sampler, explain_bpf};
 use super::event::{CallGraph, EventSpec, explain};
 use super::hooks::Hooks;
 use super::perf_event::{self, PerfEvent, Scope};
+use super::places::Places;
 use super::ring::Rings;
 use super::sysfs::Sysfs;
 use super::tables::KernelTables;
@@ -30,6 +31,8 @@ const RING_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
 /// Unwound stacks need less room than copies.
 const BPF_RING_BYTES: usize = 1 << 20;
 const SIDE_BAND_RING_BYTES: usize = 512 << 10;
+/// The least for a frugal session, which leaves room for a few copies.
+const SMALL_RING_BYTES: usize = 128 << 10;
 /// How often to look for threads that were born while the others were being attached.
 const ATTACH_ROUNDS: usize = 10;
 
@@ -42,6 +45,8 @@ pub enum Source {
     Samples,
     /// A record of [`profiler_common::ring`], from this CPU.
     Bpf(u32),
+    /// The period of the first event from here on, as one word.
+    Period,
 }
 
 impl Source {
@@ -49,12 +54,13 @@ impl Source {
         match self {
             Self::SideBand => u32::MAX,
             Self::Samples => u32::MAX - 1,
+            Self::Period => u32::MAX - 2,
             Self::Bpf(cpu) => cpu,
         }
     }
 
     pub fn of_tag(tag: u32) -> Self {
-        [Self::SideBand, Self::Samples]
+        [Self::SideBand, Self::Samples, Self::Period]
             .into_iter()
             .find(|source| source.tag() == tag)
             .unwrap_or(Self::Bpf(tag))
@@ -71,6 +77,14 @@ pub struct SessionOptions {
     pub delayed: bool,
     pub ring_bytes: Option<usize>,
     pub use_bpf: bool,
+    pub frugality: Option<Frugality>,
+}
+
+/// For a session that is always on, where waking up would be most of the cost: it drains by the clock.
+#[derive(Clone, Copy)]
+pub struct Frugality {
+    pub drain_interval: std::time::Duration,
+    pub all_rings_bytes: usize,
 }
 
 pub struct Session {
@@ -88,6 +102,7 @@ pub struct Session {
     pub tables: Option<KernelTables>,
     pending: Batch,
     pub starts_on_exec: bool,
+    pub(super) frugality: Option<Frugality>,
     /// Events that the kernel kept from our programs, since those were running already.
     pub missed: u64,
 }
@@ -95,14 +110,27 @@ pub struct Session {
 impl Session {
     /// `notes` gets what the user should know about how it had to be done.
     pub fn open(options: SessionOptions, notes: &mut Vec<String>) -> Result<Self> {
-        let SessionOptions { mut specs, tracing, target, command_pid, delayed, ring_bytes, use_bpf } =
-            options;
+        let SessionOptions {
+            mut specs,
+            tracing,
+            target,
+            command_pid,
+            delayed,
+            ring_bytes,
+            use_bpf,
+            frugality,
+        } = options;
         let target = target.checked()?;
         let command_pid = command_pid.filter(|_| target.is_empty());
         perf_event::allow_many();
         let cpus = Sysfs::get().cpus("present");
         let share = (ALL_RINGS_BYTES / cpus.len().max(1).next_power_of_two())
             .clamp(*RING_BYTES.start(), *RING_BYTES.end());
+        // A BPF ring is mapped twice, and each CPU also has the side band's.
+        let frugal_share = frugality.map_or(usize::MAX, |frugality| {
+            1 << (frugality.all_rings_bytes / cpus.len().max(1) / 3).max(SMALL_RING_BYTES).ilog2()
+        });
+        let share = share.min(frugal_share);
         let unwinds = |spec: &EventSpec| matches!(spec.call_graph, CallGraph::Unwind { .. });
         // BPF is for a tracepoint's whole stacks, and takes every hit.
         let is_plain = |spec: &EventSpec| {
@@ -148,7 +176,9 @@ impl Session {
         let uses_bpf =
             |spec: &EventSpec| sampler.is_some() && (is_sampled_by_bpf(spec) || !spec.hooks().is_empty());
 
-        let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES, |_| 1)?;
+        let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES.min(frugal_share), |bytes| {
+            frugality.map_or(1, |_| bytes / 4)
+        })?;
         let all_use_bpf = specs.iter().all(uses_bpf);
         let samples = if all_use_bpf {
             Rings::default()
@@ -186,6 +216,7 @@ impl Session {
             tables,
             pending,
             starts_on_exec,
+            frugality,
             missed: 0,
         };
         match command_pid {
@@ -193,7 +224,9 @@ impl Session {
             None if by_thread => session.attach_threads()?,
             None => session.attach_cpus()?,
         }
-        session.layout = Events::new(session.opened.clone(), false).expect("there is the side-band event");
+        // With a single event no ids are needed, and so the layout outlasts `reattach`.
+        let described = if frugality.is_some() { &session.opened[..1] } else { &session.opened[..] };
+        session.layout = Events::new(described.to_vec(), false).expect("there is the side-band event");
         if command_pid.is_none() {
             // The side band is on by now, and replays over this whatever happens meanwhile.
             for pid in session.target.processes() {
@@ -232,6 +265,41 @@ impl Session {
 
     pub fn bpf_run_time(&self) -> Option<std::time::Duration> {
         self.sampler.as_ref().map(Sampler::run_time)
+    }
+
+    /// The kernel's memory for this session that is not mapped into ours, apart from the map of processes.
+    pub fn unmapped_bytes(&self) -> u64 {
+        self.sampler.as_ref().map_or(0, Sampler::scratch_bytes)
+    }
+
+    /// For a session of one event with a fixed period.
+    pub fn set_period(&mut self, period: u64) {
+        for event in self.samples.events.iter().chain(&self.bpf_events) {
+            // Only the event of a CPU that has gone can refuse.
+            let _ = event.set_period(period);
+        }
+        self.opened[0].attr.sample_period = period;
+        self.pending.push(kernel::now(), Source::Period.tag(), &period.to_ne_bytes());
+    }
+
+    pub fn places(&self) -> Places {
+        Places::of(&self.target)
+    }
+
+    /// Replaces the events of such a session by new ones, on the CPUs and cgroups that there are now.
+    pub fn reattach(&mut self) -> Result<()> {
+        // The old side band lasts until the new one is on. New events are off until the old ones are gone.
+        let old =
+            [&mut self.side_band.events, &mut self.samples.events, &mut self.bpf_events].map(std::mem::take);
+        self.opened.iter_mut().for_each(|event| event.ids.clear());
+        let folders: Vec<_> = self.target.cgroups.iter().flat_map(std::fs::File::open).collect();
+        let attached = if self.target.cgroups.is_empty() {
+            self.attach_cpus()
+        } else {
+            folders.iter().try_for_each(|folder| self.attach(Scope::Cgroup(folder.as_fd()), true).map(drop))
+        };
+        drop(old);
+        attached.and(self.set_sampling(true))
     }
 
     fn attach_cpus(&mut self) -> Result<()> {
@@ -413,7 +481,8 @@ impl Session {
 
     /// The descriptors that become readable when it is time to drain, and whether each is the side band's.
     pub(super) fn wakers(&self) -> impl Iterator<Item = (BorrowedFd<'_>, bool)> {
-        let bpf = self.sampler.iter().flat_map(|sampler| &sampler.rings).map(|cpu| (cpu.ring.as_fd(), false));
+        let sampler = self.sampler.iter().filter(|_| self.frugality.is_none() || self.is_tracing());
+        let bpf = sampler.flat_map(|sampler| &sampler.rings).map(|cpu| (cpu.ring.as_fd(), false));
         let perf = [(&self.samples, false), (&self.side_band, true)];
         bpf.chain(perf.into_iter().flat_map(|(rings, is_side_band)| {
             rings.by_cpu.iter().map(move |(_, ring)| (ring.as_fd(), is_side_band))

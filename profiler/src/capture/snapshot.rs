@@ -28,8 +28,26 @@ pub fn describe_process(pid: u32, mut take: impl FnMut(Record)) {
     };
     if let Some((tid, maps)) = tids.iter().find_map(read_maps) {
         let mappings = maps.split(|&byte| byte == b'\n').filter_map(|line| parse_mapping(pid, tid, line));
-        mappings.filter(|(mmap, _)| mmap.executable).for_each(|(mmap, _)| take(Record::Mmap(mmap)));
+        let mut code: Vec<_> = mappings.map(|(mmap, _)| mmap).filter(|mmap| mmap.executable).collect();
+        // `execve` maps the program first.
+        let program = std::fs::read_link(format!("/proc/{pid}/task/{tid}/exe")).unwrap_or_default();
+        code.sort_by_key(|mmap| mmap.path != program.as_os_str().as_encoded_bytes());
+        code.into_iter().for_each(|mmap| take(Record::Mmap(mmap)));
     }
+}
+
+/// Its path in the hierarchy of version 2. Safe to print.
+pub fn cgroup_of(pid: u32) -> Option<String> {
+    let lines = std::fs::read(format!("/proc/{pid}/cgroup")).ok()?;
+    lines
+        .split(|&byte| byte == b'\n')
+        .find_map(|line| Some(printable(line.strip_prefix(b"0::")?).into_owned()))
+}
+
+/// Also true of a thread that has exited, until it is reaped.
+pub fn exists(tid: u32) -> bool {
+    let thread = rustix::process::Pid::from_raw(tid.cast_signed().max(0));
+    thread.is_none() || rustix::process::getpriority_process(thread) != Err(rustix::io::Errno::SRCH)
 }
 
 /// The mapping around some data.

@@ -49,6 +49,10 @@ impl Sysfs {
         Ok(rustix::fs::openat(root, path, flags | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
+    pub fn inode(&self, path: &str) -> Option<u64> {
+        Some(rustix::fs::statat(self.0.as_ref()?, path, rustix::fs::AtFlags::empty()).ok()?.st_ino)
+    }
+
     pub fn read(&self, path: &str) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.open(path)?.read_to_end(&mut bytes).map(|_| bytes)

@@ -21,14 +21,28 @@ pub struct KernelTables {
     chunk_slots: MapData,
     chunks: Vec<MmapRaw>,
     used_words: usize,
+    capacity_in_words: usize,
     processes: HashMap<MapData, u32, ProcessValue>,
 }
 
 impl KernelTables {
-    pub const CAPACITY_IN_WORDS: usize = MAX_CHUNKS * WORDS_A_CHUNK;
-
     pub(super) fn new(chunk_slots: MapData, processes: HashMap<MapData, u32, ProcessValue>) -> Self {
-        Self { chunk_slots, chunks: Vec::new(), used_words: 0, processes }
+        Self {
+            chunk_slots,
+            chunks: Vec::new(),
+            used_words: 0,
+            capacity_in_words: MAX_CHUNKS * WORDS_A_CHUNK,
+            processes,
+        }
+    }
+
+    /// Before any table is added.
+    pub fn limit_to(&mut self, bytes: usize) {
+        self.capacity_in_words = (bytes / 4 / WORDS_A_CHUNK).clamp(1, MAX_CHUNKS) * WORDS_A_CHUNK;
+    }
+
+    pub fn capacity_in_words(&self) -> usize {
+        self.capacity_in_words
     }
 
     pub(super) fn grow_to(&mut self, chunks: usize) -> Result<()> {
@@ -66,7 +80,7 @@ impl KernelTables {
     }
 
     pub fn free_words(&self) -> usize {
-        Self::CAPACITY_IN_WORDS - self.used_words
+        self.capacity_in_words - self.used_words
     }
 
     /// All processes must have been removed.

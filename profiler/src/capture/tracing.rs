@@ -31,6 +31,8 @@ pub struct LockTracing {
     pub idle: bool,
     /// Functions under which any wait is one for a lock.
     pub wait_in: Vec<String>,
+    /// Whether to record all blocked time as well.
+    pub off_cpu: bool,
 }
 
 impl Tracing {
@@ -45,6 +47,7 @@ impl Tracing {
                 USER_STACKS
                     | if locks.user { USER_LOCKS } else { 0 }
                     | if locks.wait_in.is_empty() { 0 } else { ALL_WAITS }
+                    | if locks.off_cpu { Self::OffCpu.flags() } else { 0 }
             }
         }
     }

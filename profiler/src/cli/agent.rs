@@ -7,8 +7,17 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, value_parser};
 
+use super::Global;
+use super::choice::finder;
 use super::record::parse_duration;
+use crate::agent::{self, Retention, Settings};
+use crate::capture::{CallGraph, EventRequest, LockTracing, Rate, Target, Tracing, kernel};
 use crate::labels::{self, own};
+use crate::perfdata::attr::flag;
+
+/// So many fit one record.
+const MAX_LABELS: usize = 32;
+const MIN_MEMORY: u64 = 10_000_000;
 
 /// Each of these is also a key of the file that `--config` names.
 #[derive(Args)]
@@ -58,8 +67,36 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn run(self) -> Result<u8> {
-        anyhow::bail!("the agent does not record yet")
+    pub fn run(self, global: &Global) -> Result<u8> {
+        ensure!(self.label.len() <= MAX_LABELS, "there may be at most {MAX_LABELS} labels");
+        ensure!(self.max_memory >= MIN_MEMORY, "--max-memory must be at least {}M", MIN_MEMORY / 1_000_000);
+        let target = Target { all: self.cgroup.is_empty(), cgroups: self.cgroup, ..Target::default() };
+        let rate = Some(Rate::Period(1_000_000_000 / u64::from(self.freq)));
+        let request =
+            EventRequest { lists: Vec::new(), rate, call_graph: CallGraph::DEFAULT, max_frames: None };
+        let mut spec = request.with_events("cpu-clock").resolve(&finder(None, global))?.remove(0);
+        spec.attr.set(flag::EXCLUDE_IDLE, true);
+        let tracing = match (self.locks, self.off_cpu) {
+            (true, off_cpu) => {
+                Tracing::Locks(LockTracing { user: true, kernel: true, off_cpu, ..LockTracing::default() })
+            }
+            (false, true) => Tracing::OffCpu,
+            (false, false) => Tracing::Nothing,
+        };
+        agent::run(Settings {
+            spec,
+            tracing,
+            target,
+            labels: [(own::HOST.to_owned(), kernel::hostname())].into_iter().chain(self.label).collect(),
+            folder: self.dir,
+            interval: self.interval,
+            retention: Retention { max_bytes: self.max_size, max_age: self.max_age },
+            max_memory: self.max_memory,
+            max_cpu: self.max_cpu,
+            metrics: self.metrics,
+            duration: self.duration,
+        })
+        .map(|()| 0)
     }
 }
 

@@ -186,6 +186,7 @@ fn parse_type(text: &str) -> Result<String> {
 impl What {
     fn tracing(self) -> Tracing {
         Tracing::Locks(LockTracing {
+            off_cpu: false,
             user: !self.kernel_only,
             kernel: !self.user_only,
             idle: self.idle,

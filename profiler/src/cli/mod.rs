@@ -144,7 +144,7 @@ pub fn main() -> ExitCode {
     messages::init(global.verbose, global.quiet);
     let result = match command {
         Command::Record(command) => command.run(&global, None),
-        Command::Agent(command) => command.settings().and_then(agent::Agent::run),
+        Command::Agent(command) => command.settings().and_then(|agent| agent.run(&global)),
         Command::Lock(command) => command.run(&global),
         Command::Sched(command) => command.run(&global),
         Command::Probe(command) => command.run(&global),

@@ -83,6 +83,8 @@ pub struct Images {
     /// The number tells apart images with the same path and file: by pid, or by address.
     ids: HashMap<(Box<[u8]>, FileId, u64), ImageId>,
     build_ids: HashMap<Box<[u8]>, BuildId>,
+    /// Places in `list` whose images have been forgotten.
+    free: Vec<ImageId>,
 }
 
 impl std::ops::Index<ImageId> for Images {
@@ -174,16 +176,23 @@ impl Images {
                 ImageKind::Anonymous => format!("[JIT] tid {}", mmap.pid),
                 _ => printable(mmap.path).into_owned(),
             };
-            self.list.push(Image {
+            let image = Image {
                 kind,
                 path: mmap.path.into(),
                 file: mmap.file,
                 pid: mmap.pid,
                 start: mmap.start,
                 name,
-            });
-            ImageId(self.list.len() as u32 - 1)
+            };
+            let id = self.free.pop().unwrap_or(ImageId(self.list.len() as u32));
+            self.list.splice(id.0 as usize..self.list.len().min(id.0 as usize + 1), [image]);
+            id
         })
+    }
+
+    /// The ids of the others will stand for new images.
+    pub(super) fn retain(&mut self, is_used: impl Fn(ImageId) -> bool) {
+        self.free.extend(self.ids.extract_if(|_, id| !is_used(*id)).map(|(_, id)| id));
     }
 }
 

@@ -9,7 +9,7 @@ mod space;
 use std::collections::VecDeque;
 
 use foldhash::fast::RandomState;
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 pub use self::image::{Image, ImageId, ImageKind, Images, KERNEL_NAME};
@@ -35,6 +35,9 @@ struct Thread {
 pub struct Process {
     pub space: AddressSpace,
     pub parent: u32,
+    /// The first file that `execve` mapped.
+    pub program: Option<ImageId>,
+    has_just_started: bool,
     running_threads: u32,
 }
 
@@ -60,13 +63,14 @@ pub struct Machine {
 impl Machine {
     pub fn apply(&mut self, time: u64, record: &Record) {
         match *record {
-            Record::Mmap(mmap) if mmap.executable || mmap.pid == KERNEL_PID => self.map(&mmap),
+            Record::Mmap(mmap) if mmap.executable || mmap.pid == KERNEL_PID => self.map(time, &mmap),
             Record::Comm { pid, tid, name, exec } => {
                 let comm = self.intern_comm(&printable(name));
                 if exec {
                     // The thread that calls `execve` takes over the first thread's id, even after its exit.
                     self.start_thread(pid, tid);
-                    self.replace_space(pid, AddressSpace::default());
+                    let process = self.replace_space(pid, AddressSpace::default());
+                    (process.program, process.has_just_started) = (None, true);
                 }
                 self.thread_mut(pid, tid).comm = Some(comm);
             }
@@ -95,7 +99,7 @@ impl Machine {
         }
     }
 
-    fn map(&mut self, mmap: &Mmap) {
+    fn map(&mut self, time: u64, mmap: &Mmap) {
         let mapping = self.images.intern(mmap);
         self.last_version += 1;
         let version = self.last_version;
@@ -103,7 +107,12 @@ impl Machine {
             self.kernel.insert(mapping, version);
         } else {
             self.thread_mut(mmap.pid, mmap.tid);
-            self.processes.entry(mmap.pid).or_default().space.insert(mapping, version);
+            let process = self.processes.entry(mmap.pid).or_default();
+            process.space.insert(mapping, version);
+            // What ran before the recording is described at time zero.
+            if std::mem::take(&mut process.has_just_started) || (time == 0 && process.program.is_none()) {
+                process.program = Some(mapping.image).filter(|_| mmap.path.starts_with(b"/"));
+            }
         }
     }
 
@@ -111,16 +120,20 @@ impl Machine {
         let comm = self.threads.get(&task.parent_tid).and_then(|parent| parent.comm);
         if task.pid != task.parent_pid && task.pid == task.tid {
             let space = self.space(task.parent_pid).filter(|_| inherits).cloned().unwrap_or_default();
-            self.replace_space(task.pid, space);
-            self.processes.entry(task.pid).or_default().parent = task.parent_pid;
+            let program =
+                self.process(task.parent_pid).filter(|_| inherits).and_then(|parent| parent.program);
+            let process = self.replace_space(task.pid, space);
+            (process.parent, process.program, process.has_just_started) = (task.parent_pid, program, false);
         }
         self.start_thread(task.pid, task.tid).comm = comm;
     }
 
-    fn replace_space(&mut self, pid: u32, mut space: AddressSpace) {
+    fn replace_space(&mut self, pid: u32, mut space: AddressSpace) -> &mut Process {
         self.last_version += 1;
         space.version = self.last_version;
-        self.processes.entry(pid).or_default().space = space;
+        let process = self.processes.entry(pid).or_default();
+        process.space = space;
+        process
     }
 
     fn start_thread(&mut self, pid: u32, tid: u32) -> &mut Thread {
@@ -149,6 +162,10 @@ impl Machine {
             thread.exited_at = Some(time);
             self.exits.push_back((time, tid));
         }
+        self.forget_exited(time);
+    }
+
+    fn forget_exited(&mut self, time: u64) {
         while let Some((then, tid)) =
             self.exits.pop_front_if(|(then, _)| time.saturating_sub(*then) > EXIT_GRACE_NS)
         {
@@ -160,6 +177,30 @@ impl Machine {
             }
             self.threads.remove(&tid);
         }
+    }
+
+    /// The pid and tid of each thread that has not been seen to exit.
+    pub fn running_threads(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.threads
+            .iter()
+            .filter(|(_, thread)| thread.exited_at.is_none())
+            .map(|(&tid, thread)| (thread.pid, tid))
+    }
+
+    /// For a stream without end: forgets the names and images that nothing has any more, and gives the images
+    /// that stay. All other [`ImageId`]s, and all [`CommId`]s, are void.
+    pub fn forget_unused(&mut self, time: u64) -> HashSet<ImageId> {
+        self.forget_exited(time);
+        let old = std::mem::take(&mut self.comms);
+        for comm in self.threads.values_mut().flat_map(|thread| &mut thread.comm) {
+            *comm = CommId(self.comms.insert_full(old[comm.0 as usize].clone()).0 as u32);
+        }
+        let spaces = self.processes.values().map(|process| &process.space).chain([&self.kernel]);
+        let mapped = spaces.flat_map(AddressSpace::mappings).map(|mapping| mapping.image);
+        let used: HashSet<_> =
+            mapped.chain(self.processes.values().filter_map(|process| process.program)).collect();
+        self.images.retain(|image| used.contains(&image));
+        used
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use super::cursor::{Cursor, Put};
 use super::extension::Extension;
 use super::features::{self, Features};
 use super::header::Stored;
+use super::reader::Reader;
 use super::record::{HEADER_BYTES, kind, put_record};
 use super::{FILE_HEADER_BYTES, MAGIC, PIPE_HEADER_BYTES};
 
@@ -18,7 +19,7 @@ pub const CHUNK_BYTES: usize = 60 << 10;
 const MAX_BODY_BYTES: usize = u16::MAX as usize - HEADER_BYTES;
 
 pub struct Writer {
-    file: File,
+    file: Option<File>,
     /// Whether it has the layout of a pipe, which is never gone back to.
     pub is_pipe: bool,
     stored: Stored,
@@ -31,6 +32,9 @@ pub struct Writer {
     /// The end of the last record that is whole in the file.
     data_end: u64,
     unpacked_bytes: u64,
+    /// Whether a failure to write waits in `failure` until the end, while all further records are dropped.
+    keeps_errors: bool,
+    failure: Option<io::Error>,
 }
 
 impl Writer {
@@ -97,7 +101,7 @@ impl Writer {
         bytes.extend([std::mem::take(&mut stored.prologue), build_ids].concat());
         file.write_all(&bytes)?;
         let writer = Self {
-            file,
+            file: Some(file),
             is_pipe,
             stored,
             zstd_level,
@@ -107,9 +111,57 @@ impl Writer {
             data_start,
             data_end: bytes.len() as u64,
             unpacked_bytes: 0,
+            keeps_errors: false,
+            failure: None,
         };
         writer.write_header(0)?;
         Ok(writer)
+    }
+
+    /// For finishing one of our own files, which `reader` has open.
+    pub fn resume(file: File, reader: &Reader) -> Self {
+        let (stored, data_start) = (reader.stored.clone(), reader.metadata.data_offset);
+        let attr_bytes: usize = stored.attrs.iter().map(|(attr, _)| attr.len() + 16).sum();
+        Self {
+            file: Some(file),
+            stored,
+            attrs_start: data_start.saturating_sub(attr_bytes as u64),
+            data_start,
+            data_end: data_start.saturating_add(reader.metadata.data_size),
+            failure: None,
+            ..Self::to_nowhere()
+        }
+    }
+
+    /// Stands in for one whose file could not be made.
+    pub fn to_nowhere() -> Self {
+        Self {
+            file: None,
+            is_pipe: false,
+            stored: Stored::default(),
+            zstd_level: None,
+            encoder: None,
+            packed: Vec::new(),
+            attrs_start: 0,
+            data_start: 0,
+            data_end: 0,
+            unpacked_bytes: 0,
+            keeps_errors: true,
+            failure: Some(io::ErrorKind::NotFound.into()),
+        }
+    }
+
+    /// Only [`Self::finish`] will fail.
+    pub fn keeping_errors(self) -> Self {
+        Self { keeps_errors: true, ..self }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    fn file(&self) -> io::Result<&File> {
+        self.file.as_ref().ok_or(io::ErrorKind::NotFound.into())
     }
 
     /// Adds whole records. They reach the file at the next [`Self::flush`].
@@ -126,19 +178,28 @@ impl Writer {
     /// Puts the records in the file, and counts them in its header. After an error, only
     /// [`Self::finish`] may follow.
     pub fn flush(&mut self) -> io::Result<()> {
-        if self.packed.is_empty() {
+        if self.packed.is_empty() || self.has_failed() {
+            self.packed.clear();
             return Ok(());
         }
-        self.file.write_all(&self.packed)?;
-        self.data_end += self.packed.len() as u64;
+        let written = self.file()?.write_all(&self.packed).and_then(|()| {
+            self.data_end += self.packed.len() as u64;
+            self.write_header(0)
+        });
         self.packed.clear();
-        self.write_header(0)
+        match written {
+            Err(error) if self.keeps_errors => self.failure = Some(error),
+            written => written?,
+        }
+        Ok(())
     }
 
     /// Adds the feature sections after the last flush, with those of `late` that have a value, and returns
     /// the size of the file.
     pub fn finish(mut self, late: &Features) -> io::Result<u64> {
-        if self.is_pipe {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        } else if self.is_pipe {
             return Ok(self.data_end);
         }
         let ratio = self.unpacked_bytes / (self.data_end - self.data_start).max(1);
@@ -159,10 +220,10 @@ impl Writer {
         }
         table.extend(bodies);
         // A write that failed may have left part of a record.
-        if self.file.metadata()?.len() > self.data_end {
-            self.file.set_len(self.data_end)?;
+        if self.file()?.metadata()?.len() > self.data_end {
+            self.file()?.set_len(self.data_end)?;
         }
-        self.file.write_all_at(&table, self.data_end)?;
+        self.file()?.write_all_at(&table, self.data_end)?;
         self.write_header(present)?;
         Ok(self.data_end + table.len() as u64)
     }
@@ -180,7 +241,7 @@ impl Writer {
         header.put([self.attrs_start, self.data_start - self.attrs_start]);
         header.put([self.data_start, self.data_end - self.data_start]);
         header.put([0u64; 2]).put([features, 0, 0, 0]);
-        self.file.write_all_at(&header, 0)
+        self.file()?.write_all_at(&header, 0)
     }
 }
 

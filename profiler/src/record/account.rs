@@ -107,7 +107,7 @@ impl Account {
     }
 }
 
-fn own_cpu_time() -> Duration {
+pub fn own_cpu_time() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
 }
 

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 
 use crate::binary::build_id_cache::{BuildIdCache, Part};
 use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp};
@@ -29,18 +29,21 @@ pub struct MappedFile {
 
 impl MappedFile {
     fn new(elf: Elf) -> Rc<Self> {
-        let file = Self {
-            elf,
-            debug: OnceCell::new(),
-            table: OnceCell::new(),
-            functions: OnceCell::new(),
-            variables: OnceCell::new(),
-        };
+        let file = Self::with(elf, OnceCell::new());
         // A container's root goes away with its process.
         if file.elf.root != Root::Own {
             file.debug();
         }
         Rc::new(file)
+    }
+
+    fn with(elf: Elf, debug: OnceCell<Option<Elf>>) -> Self {
+        Self { elf, debug, table: OnceCell::new(), functions: OnceCell::new(), variables: OnceCell::new() }
+    }
+
+    /// With the same debug file, so that its table will be the same as the kernel has.
+    fn unread(&self) -> Rc<Self> {
+        Rc::new(Self::with(self.elf.clone(), self.debug.clone()))
     }
 
     fn debug(&self) -> Option<&Elf> {
@@ -114,6 +117,37 @@ impl Files {
         if !Rc::ptr_eq(known, &file) && !known.elf.is_intact() {
             *known = file;
         }
+    }
+
+    pub fn count(&self) -> usize {
+        self.opened.len()
+    }
+
+    /// Closes the others, which lets the disk have back those that were deleted.
+    pub fn retain(&mut self, used: &HashSet<ImageId>) {
+        self.by_image.retain(|image, _| used.contains(image));
+        let kept: HashSet<_> = self.by_image.values().map(Rc::as_ptr).collect();
+        self.opened.retain(|_, (_, file)| kept.contains(&Rc::as_ptr(file)));
+    }
+
+    /// Drops what has been read from all files but the `spared`, and says from how many.
+    pub fn evict(&mut self, spared: impl Iterator<Item = ImageId>) -> u64 {
+        let spared: HashSet<_> =
+            spared.filter_map(|image| Some(Rc::as_ptr(self.by_image.get(&image)?))).collect();
+        // The old ones are held until the end, so that no new one gets the address of one.
+        let mut replaced = HashMap::new();
+        for file in self.by_image.values_mut().chain(self.opened.values_mut().map(|(_, file)| file)) {
+            if !spared.contains(&Rc::as_ptr(file))
+                && (file.table.get().is_some() || file.functions.get().is_some())
+            {
+                *file = replaced
+                    .entry(Rc::as_ptr(file))
+                    .or_insert_with(|| (file.clone(), file.unread()))
+                    .1
+                    .clone();
+            }
+        }
+        replaced.len() as u64
     }
 
     #[inline]

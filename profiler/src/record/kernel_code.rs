@@ -1,7 +1,8 @@
 //! Describes the kernel's code to the recording as samples reach it: the kernel sends no records
 //! about itself, its modules, or the BPF programs that were loaded earlier.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::capture::kernel::{self, Module};
@@ -16,6 +17,8 @@ const MODULES_INTERVAL: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub struct KernelCode {
     core: OnceCell<Result<Kallsyms, Unnamed>>,
+    /// The thread that reads `core`, which takes a tenth of a second unless it is cached.
+    reading: RefCell<Option<JoinHandle<Result<Kallsyms, Unnamed>>>>,
     /// With modules and BPF programs. Slow to read, so only for a sample outside the kernel itself.
     loaded: Option<Kallsyms>,
     /// As of the last look at them.
@@ -23,11 +26,24 @@ pub struct KernelCode {
     modules_read: Option<Instant>,
     /// Whether `loaded` was read since the last tick, so that reading it again would be futile.
     is_fresh: bool,
+    /// Whether generated code has come or gone since `loaded` was read.
+    is_outdated: bool,
 }
 
 impl KernelCode {
     fn core(&self) -> Result<&Kallsyms, Unnamed> {
-        self.core.get_or_init(Kallsyms::of_running_core).as_ref().map_err(|&cause| cause)
+        let read = || match self.reading.take() {
+            Some(thread) => thread.join().expect("reading kallsyms does not panic"),
+            None => Kallsyms::of_running_core(),
+        };
+        self.core.get_or_init(read).as_ref().map_err(|&cause| cause)
+    }
+
+    /// Whether the kernel's own symbols can be had without waiting. If not, they are on their way.
+    #[inline]
+    pub fn is_ready(&mut self) -> bool {
+        let start = || std::thread::spawn(Kallsyms::of_running_core);
+        self.core.get().is_some() || self.reading.get_mut().get_or_insert_with(start).is_finished()
     }
 
     /// The function of the kernel itself that a return address is in.
@@ -45,10 +61,11 @@ impl KernelCode {
         if !has_kernel {
             return take(Record::Mmap(self.kernel_mapping(format!("{KERNEL_NAME}{ANCHOR}").as_bytes())));
         }
-        if !self.is_fresh && self.loaded.as_ref().is_none_or(|loaded| loaded.find(address).is_none()) {
+        let known = self.loaded.as_ref().and_then(|loaded| loaded.find(address));
+        if !self.is_fresh && known.is_none_or(|symbol| self.is_outdated && symbol.is_generated()) {
             self.modules = kernel::modules();
             self.loaded = Kallsyms::of_running_kernel().ok();
-            self.is_fresh = true;
+            (self.is_fresh, self.is_outdated) = (true, false);
         }
         let Some((loaded, symbol)) =
             self.loaded.as_ref().and_then(|loaded| Some((loaded, loaded.find(address)?)))
@@ -126,7 +143,7 @@ impl KernelCode {
 
     /// For when the kernel says that generated code has come or gone.
     pub fn outdate(&mut self) {
-        (self.loaded, self.is_fresh) = (None, false);
+        (self.is_outdated, self.is_fresh) = (true, false);
     }
 
     /// The function at an offset of the kernel or a module.

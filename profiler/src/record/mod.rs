@@ -1,12 +1,14 @@
 //! Makes a recording: one thread drains the rings, and another turns their records into the file.
 
 mod account;
+mod cgroups;
 mod files;
 mod kernel_code;
 mod names;
 mod output;
 mod plan;
 mod recorder;
+mod sparse;
 mod stacks;
 mod stream;
 mod uploads;
@@ -20,10 +22,11 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use anyhow::{Context, Result};
 use rustix::process::{getpriority_process, setpriority_process};
 
-pub use self::account::Account;
+pub use self::account::{Account, own_cpu_time};
 pub use self::output::Output;
-use self::plan::Plan;
-use self::recorder::Recorder;
+pub use self::plan::Plan;
+pub use self::recorder::Recorder;
+pub use self::stream::Closed;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::command::Child;
 use crate::capture::{
@@ -36,6 +39,7 @@ use crate::text::printable;
 
 /// With this much waiting for the recorder, the rings are left to fill, and count what they lose.
 const MAX_QUEUED_BYTES: usize = 512 << 20;
+pub const VERSION: &str = concat!("prof ", env!("CARGO_PKG_VERSION"));
 const FIRST_PROBE_ID: u64 = 50_000;
 /// In steps of niceness.
 const TRACING_PRECEDENCE: i32 = 10;
@@ -104,13 +108,14 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
         delayed: limits.delay.is_some(),
         ring_bytes,
         use_bpf,
+        frugality: None,
     };
     let mut session = Session::open(options, &mut notes)?;
     notes.dedup();
     notes.iter().for_each(|note| log::warn!("{note}"));
 
     let features = Features {
-        version: Some(concat!("prof ", env!("CARGO_PKG_VERSION")).to_owned()),
+        version: Some(VERSION.to_owned()),
         command_line: std::env::args_os().map(|word| printable(word.as_bytes()).into_owned()).collect(),
         formats: session
             .specs
@@ -128,12 +133,7 @@ pub fn record(settings: Settings, output: &mut Output, report: impl FnOnce(&Acco
     if session.is_tracing() {
         let _ = setpriority_process(None, niceness - TRACING_PRECEDENCE);
     }
-    let plan = Plan {
-        specs: session.specs.clone(),
-        tracing,
-        starts_on_exec: session.starts_on_exec,
-        site_events: session.site_events(),
-    };
+    let plan = Plan::of(&session, tracing);
     let writer =
         Writer::create(output.file()?, output.is_pipe(), features.stored(&plan.events()), zstd_level)
             .context(cannot_write.clone())?;
@@ -208,6 +208,6 @@ fn consume(
         let _ = used.send(batch);
         Ok(())
     });
-    let (account, finished) = recorder.finish(cache);
-    (account, written.and(finished))
+    let Closed { account, result, .. } = recorder.close(cache);
+    (account, written.and(result))
 }

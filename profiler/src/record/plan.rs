@@ -2,7 +2,7 @@
 
 use hashbrown::HashMap;
 
-use crate::capture::{CallGraph, EventSpec, Tracing};
+use crate::capture::{CallGraph, EventSpec, LockTracing, Session, Tracing};
 use crate::locks::{HOLD_EVENT, WAIT_EVENT};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::events::Event;
@@ -22,6 +22,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    pub fn of(session: &Session, tracing: Tracing) -> Self {
+        let (specs, site_events) = (session.specs.clone(), session.site_events());
+        Self { specs, tracing, starts_on_exec: session.starts_on_exec, site_events }
+    }
+
     /// The sampled events, and then those of tracing. With `--wall`, waits are samples of the first.
     pub fn events(&self) -> Vec<Event> {
         let sampled = self.specs.iter().map(|spec| {
@@ -34,6 +39,9 @@ impl Plan {
             Tracing::OffCpu => &[OFF_CPU_EVENT, WAKER_EVENT],
             Tracing::Wall => &[WAKER_EVENT],
             Tracing::Scheduling => &[SWITCH_EVENT],
+            Tracing::Locks(LockTracing { off_cpu: true, .. }) => {
+                &[WAIT_EVENT, HOLD_EVENT, OFF_CPU_EVENT, WAKER_EVENT]
+            }
             Tracing::Locks(_) => &[WAIT_EVENT, HOLD_EVENT],
         };
         // Their periods are nanoseconds, as a clock's are.

@@ -8,7 +8,7 @@ use profiler_common::step::End;
 use super::account::Account;
 use super::plan::Plan;
 use super::stacks::Unwinder;
-use super::stream::{Stack, Stream};
+use super::stream::{Closed, Stack, Stream};
 use super::uploads::Uploads;
 use super::waits::Waits;
 use crate::binary::build_id_cache::BuildIdCache;
@@ -36,6 +36,8 @@ pub struct Recorder {
     /// The time and thread of the hit whose stack the unwinder has.
     stack_of_hit: (u64, u32),
     fields: Vec<u8>,
+    /// Of the first event, once it is no longer the plan's.
+    changed_period: Option<u64>,
 }
 
 impl Recorder {
@@ -62,13 +64,45 @@ impl Recorder {
             time: 0,
             stack_of_hit: (0, 0),
             fields: Vec::new(),
+            changed_period: None,
         }
+    }
+
+    /// For an agent, whose recordings follow one another: see [`Self::turn_to`].
+    pub fn without_end(plan: Plan, layout: Events, tables: Option<KernelTables>, writer: Writer) -> Self {
+        let mut recorder = Self::new(plan, layout, tables, writer);
+        recorder.stream.begin_sparse();
+        recorder
+    }
+
+    /// Finishes the recording at `time`, and goes on in another, which needs nothing from it.
+    pub fn turn_to(&mut self, writer: Writer, time: u64) -> Closed {
+        self.time = self.time.max(time);
+        self.waits.iter_mut().for_each(|waits| waits.end_recording(&mut self.stream, self.time));
+        self.stream.turn_to(writer, self.time)
+    }
+
+    /// Drops the symbols and tables of files, and says of how many. They are read again when they are needed.
+    pub fn evict(&mut self, spares_sampled: bool) -> u64 {
+        self.waits.iter_mut().for_each(Waits::forget_stacks);
+        self.stream.evict(spares_sampled)
+    }
+
+    /// Since the start.
+    pub fn account(&self) -> &Account {
+        &self.stream.account
+    }
+
+    /// What the kernel's copy of the processes' mappings takes.
+    pub fn process_map_bytes(&self) -> u64 {
+        self.stream.uploads.as_ref().map_or(0, Uploads::process_map_bytes)
     }
 
     pub fn add(&mut self, batch: &Batch, moment: Moment) -> io::Result<()> {
         for (tag, bytes) in batch.iter() {
             match Source::of_tag(tag) {
                 Source::Bpf(cpu) => self.add_bpf_record(cpu, bytes),
+                Source::Period => self.changed_period = Some(split(bytes).0),
                 source => self.add_perf_record(source, bytes),
             }
             self.stream.pack_if_full()?;
@@ -79,6 +113,7 @@ impl Recorder {
             waits.finish(&mut self.stream, time);
         }
         if let Moment::End(time) = moment {
+            self.stream.await_kernel();
             self.stream.map_unsampled_kernel(time);
         }
         if moment != Moment::Any {
@@ -87,7 +122,9 @@ impl Recorder {
         if moment != Moment::Any || self.stream.is_watched() {
             self.stream.flush()?;
         }
-        self.stream.forget_removed_modules(self.time);
+        if moment != Moment::Any || !self.stream.is_sparse() {
+            self.stream.forget_removed_modules(self.time);
+        }
         Ok(())
     }
 
@@ -132,6 +169,9 @@ impl Recorder {
         }
         let (record, words) = split::<ring::Sample>(bytes);
         let mut origin = Origin { event: 0, pid: record.pid, tid: head.tid, time: head.time, cpu: Some(cpu) };
+        if self.stream.is_sparse() {
+            self.stream.cgroups.saw(record.pid, record.cgroup);
+        }
         if record.event == event::HIT {
             if self.has_started {
                 self.unwinder.take_bpf_record(&mut self.stream, &origin, &record, words);
@@ -198,7 +238,8 @@ impl Recorder {
     }
 
     /// With the unwinder's last stack.
-    fn add_sample(&mut self, origin: &Origin, sample: Sample) {
+    fn add_sample(&mut self, origin: &Origin, mut sample: Sample) {
+        sample.period = self.changed_period.unwrap_or(sample.period);
         let spec = &self.plan.specs[origin.event];
         let has_stack = spec.call_graph != CallGraph::None;
         let Stack { kernel, user, end } = &mut self.unwinder.stack;
@@ -218,8 +259,8 @@ impl Recorder {
         }
     }
 
-    pub fn finish(self, cache: Option<BuildIdCache>) -> (Account, io::Result<()>) {
-        self.stream.finish(cache)
+    pub fn close(mut self, cache: Option<BuildIdCache>) -> Closed {
+        self.stream.close(Writer::to_nowhere(), cache)
     }
 }
 

@@ -6,21 +6,29 @@ use hashbrown::HashSet;
 use profiler_common::step::End;
 
 use super::account::Account;
+use super::cgroups::Cgroups;
 use super::files::Files;
 use super::kernel_code::KernelCode;
 use super::names::NameCollector;
+use super::sparse::Told;
 use super::uploads::Uploads;
 use crate::binary::build_id_cache::BuildIdCache;
+use crate::binary::release_mapped_pages;
 use crate::capture::snapshot;
-use crate::machine::Machine;
+use crate::machine::{ImageKind, Machine, Mapping};
 use crate::perfdata::cursor::Words;
 use crate::perfdata::features::Features;
-use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record};
+use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record, Task};
 use crate::perfdata::sample::{Sample, context};
 use crate::perfdata::writer::{self, Writer};
 
 /// Records are compressed in pieces of this size, while they are still in the CPU's cache.
 const PIECE_BYTES: usize = writer::CHUNK_BYTES - (10 << 10);
+
+/// So much waits for the kernel's symbols, before the recorder does.
+const MAX_HELD_BYTES: usize = 64 << 20;
+/// Looking into a file maps some of its pages, so an agent gives them back after opening so many.
+const FILES_A_RELEASE: usize = 64;
 
 /// Leaf first.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -36,15 +44,29 @@ impl Default for Stack {
     }
 }
 
+/// A recording that has been finished, or has failed.
+pub struct Closed {
+    /// Of what has reached a file, since the start.
+    pub account: Account,
+    pub unwritten_samples: u64,
+    pub sample_times: Option<[u64; 2]>,
+    pub result: io::Result<()>,
+}
+
 pub struct Stream {
     pub machine: Machine,
     pub files: Files,
     pub kernel: KernelCode,
     pub uploads: Option<Uploads>,
+    pub cgroups: Cgroups,
     pub account: Account,
     /// The account of what is in the file.
     written: Account,
     names: NameCollector,
+    /// For an agent, whose recordings leave out the processes and mappings that no sample has.
+    told: Option<Told>,
+    /// Kernel frames that wait for the kernel's symbols, and the first of their samples. So do `records`.
+    held: Option<(Origin, HashSet<u64>)>,
     /// Processes that were read from /proc since the last flush.
     reread: HashSet<u32>,
     chain: Vec<u64>,
@@ -62,6 +84,9 @@ impl Stream {
             files: Files::default(),
             kernel: KernelCode::default(),
             uploads,
+            cgroups: Cgroups::default(),
+            told: None,
+            held: None,
             written: account.clone(),
             account,
             names: NameCollector::default(),
@@ -82,7 +107,13 @@ impl Stream {
         }
         self.machine.apply(origin.time, record);
         self.account.quality.add_record(record);
-        record.write(origin, &mut self.records);
+        let describes = matches!(
+            record,
+            Record::Comm { .. } | Record::Fork { .. } | Record::Exit(_) | Record::Ksymbol { .. }
+        );
+        if !(describes && self.is_sparse()) {
+            record.write(origin, &mut self.records);
+        }
         let has_exited = |pid| self.machine.process(pid).is_none_or(|process| process.has_exited());
         match (record, &mut self.uploads) {
             (Record::Comm { pid, exec: true, .. }, Some(uploads)) => uploads.forget(*pid),
@@ -92,10 +123,15 @@ impl Stream {
     }
 
     fn add_mapping(&mut self, origin: &Origin, mut mmap: Mmap) {
+        let known = self.files.count();
         let file = self.files.open(&mut mmap, origin.time, &self.machine);
         let record = Record::Mmap(mmap);
         self.machine.apply(origin.time, &record);
-        record.write(origin, &mut self.records);
+        if !self.is_sparse() {
+            record.write(origin, &mut self.records);
+        } else if self.files.count() > known && self.files.count().is_multiple_of(FILES_A_RELEASE) {
+            release_mapped_pages();
+        }
         let Some(mapping) = self.machine.space(mmap.pid).and_then(|space| space.find(mmap.start)) else {
             return;
         };
@@ -131,21 +167,56 @@ impl Stream {
         if let Some(space) = self.machine.space(origin.pid) {
             self.names.add_user_stack(space, &stack.user);
         }
+        if stack.kernel.is_empty() {
+            return;
+        }
+        if self.held.is_some() || !self.kernel.is_ready() {
+            self.held.get_or_insert_with(|| (*origin, HashSet::new())).1.extend(&stack.kernel);
+        } else {
+            self.add_kernel_names(origin, &stack.kernel);
+        }
+    }
+
+    fn add_kernel_names(&mut self, origin: &Origin, addresses: &[u64]) {
         let mut next = 0;
-        while let Some(unmapped) = self.names.add(&self.machine.kernel, &stack.kernel[next..]) {
+        while let Some(unmapped) = self.names.add(&self.machine.kernel, &addresses[next..]) {
             next += unmapped;
             let mut is_mapped = false;
-            self.kernel.describe(stack.kernel[next], self.machine.images.kernel().is_some(), |record| {
+            self.kernel.describe(addresses[next], self.machine.images.kernel().is_some(), |record| {
                 self.machine.apply(origin.time, &record);
-                record.write(origin, &mut self.records);
+                if self.told.is_none() {
+                    record.write(origin, &mut self.records);
+                }
                 is_mapped = true;
             });
             next += usize::from(!is_mapped);
         }
     }
 
+    /// Puts what the held frames need ahead of their samples, and waits for the kernel's symbols if it must.
+    pub fn await_kernel(&mut self) {
+        if let Some((origin, addresses)) = self.held.take() {
+            let mut later = std::mem::take(&mut self.records);
+            self.add_kernel_names(&origin, &Vec::from_iter(addresses));
+            self.records.append(&mut later);
+        }
+    }
+
+    fn is_holding(&mut self) -> bool {
+        if self.held.is_some() && (self.kernel.is_ready() || self.records.len() > MAX_HELD_BYTES) {
+            self.await_kernel();
+        }
+        self.held.is_some()
+    }
+
     /// `stack` is `None` for an event without stacks.
     pub fn add_sample(&mut self, origin: &Origin, sample: Sample, stack: Option<&Stack>) {
+        if let Some(stack) = stack.filter(|_| self.is_sparse()) {
+            // The stack of a wait may have been named in an earlier recording.
+            self.add_names(origin, stack);
+            let Self { machine, cgroups, records, told, .. } = self;
+            told.iter_mut().for_each(|told| told.tell(machine, cgroups, origin, stack, records));
+        }
         self.chain.clear();
         for (marker, frames) in
             stack.iter().flat_map(|stack| [(context::KERNEL, &stack.kernel), (context::USER, &stack.user)])
@@ -170,7 +241,7 @@ impl Stream {
     }
 
     fn pack(&mut self) -> io::Result<()> {
-        if self.records.is_empty() {
+        if self.records.is_empty() || self.is_holding() {
             return Ok(());
         }
         self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
@@ -187,6 +258,9 @@ impl Stream {
     pub fn flush(&mut self) -> io::Result<()> {
         self.reread.clear();
         self.kernel.tick();
+        if self.is_holding() {
+            return Ok(());
+        }
         self.pack()?;
         if self.is_watched() {
             // A second round lets the reader go on to the last record, and shows us if it has left.
@@ -194,7 +268,9 @@ impl Stream {
             self.writer.add(&self.records).map(|()| self.records.clear())?;
         }
         self.writer.flush()?;
-        self.written.clone_from(&self.account);
+        if !self.writer.has_failed() {
+            self.written.clone_from(&self.account);
+        }
         Ok(())
     }
 
@@ -212,8 +288,74 @@ impl Stream {
         }
     }
 
-    pub fn finish(mut self, cache: Option<BuildIdCache>) -> (Account, io::Result<()>) {
-        let mut account = self.written;
+    #[inline]
+    pub fn is_sparse(&self) -> bool {
+        self.told.is_some()
+    }
+
+    /// Begins one of an agent's recordings. The kernel's mapping comes before its names, for which a reader
+    /// of several boots needs it.
+    pub fn begin_sparse(&mut self) {
+        if self.machine.images.kernel().is_none() {
+            self.kernel.describe(0, false, |record| self.machine.apply(0, &record));
+        }
+        let is_core =
+            |mapping: &&Mapping| matches!(self.machine.images[mapping.image].kind, ImageKind::Kernel { .. });
+        let starts: Vec<_> =
+            self.machine.kernel.mappings().iter().filter(is_core).map(|core| core.start).collect();
+        let mut first = Vec::new();
+        self.told.insert(Told::default()).tell_kernel(&self.machine, &starts, &Origin::default(), &mut first);
+        self.writer.add(&first).expect("records can be packed");
+    }
+
+    /// Ends one of an agent's recordings, and begins the next.
+    pub fn turn_to(&mut self, writer: Writer, time: u64) -> Closed {
+        let flushed = self.flush();
+        let closed = self.close(writer, None);
+        // A thread that has left the chosen cgroups, or whose records were lost, exits unseen.
+        let gone: Vec<_> =
+            self.machine.running_threads().filter(|&(_, tid)| !snapshot::exists(tid)).collect();
+        for (pid, tid) in gone {
+            let task = Task { pid, tid, parent_pid: 0, parent_tid: 0 };
+            self.add_record(&Origin { pid, tid, time, ..Origin::default() }, &Record::Exit(task));
+        }
+        let used = self.machine.forget_unused(time);
+
+        // Each field is named here, so that none is overlooked: what a recording is told only once starts
+        // anew, and what is kept about images and processes must go with them.
+        let Self {
+            machine,
+            files,
+            uploads,
+            cgroups,
+            account,
+            written,
+            names,
+            told,
+            late,
+            kernel: _,
+            held: _,
+            reread: _,
+            chain: _,
+            records: _,
+            writer: _,
+        } = self;
+        files.retain(&used);
+        uploads.iter_mut().for_each(|uploads| uploads.retain_tables(&used));
+        cgroups.retain(|pid| machine.process(pid).is_some());
+        written.clone_from(account);
+        (*names, *told, *late) = Default::default();
+        self.begin_sparse();
+        Closed { result: flushed.and(closed.result), ..closed }
+    }
+
+    pub fn evict(&mut self, spares_sampled: bool) -> u64 {
+        self.files.evict(self.names.sampled_images().filter(|_| spares_sampled))
+    }
+
+    /// Finishes the file, with what has been flushed.
+    pub fn close(&mut self, next: Writer, cache: Option<BuildIdCache>) -> Closed {
+        let mut account = self.written.clone();
         let mut cache_error = None;
         for id in self.names.sampled_images() {
             let image = &self.machine.images[id];
@@ -229,7 +371,10 @@ impl Stream {
             log::info!("not all sampled files are in the build-id cache: {error:#}");
         }
         account.kernel_problem = self.kernel.problem();
-        let finished = self.writer.finish(&self.late).map(|bytes| account.file_bytes = bytes);
-        (account, finished)
+        let result = std::mem::replace(&mut self.writer, next)
+            .finish(&self.late)
+            .map(|bytes| account.file_bytes = bytes);
+        let unwritten_samples = self.account.quality.samples - account.quality.samples;
+        Closed { account, unwritten_samples, sample_times: self.late.sample_times, result }
     }
 }

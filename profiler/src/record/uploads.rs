@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::hash::BuildHasher;
 use std::time::{Duration, Instant};
 
-use hashbrown::HashMap;
+use hashbrown::{HashMap, HashSet};
 use profiler_common::maps::{self, MAX_MAPPINGS};
 
 use super::files::Files;
@@ -108,7 +108,7 @@ impl Uploads {
     fn make_room(&mut self, used: &[Mapping], files: &Files) {
         let absent = used.iter().filter(|mapping| !self.positions.contains_key(&mapping.image));
         let sizes = absent.filter_map(|mapping| Some(files.get(mapping.image)?.table()?.words().len()));
-        let needed: usize = sizes.filter(|&words| words <= KernelTables::CAPACITY_IN_WORDS).sum();
+        let needed: usize = sizes.filter(|&words| words <= self.kernel.capacity_in_words()).sum();
         if needed > self.kernel.free_words() && self.last_cleared.elapsed() > CLEAR_INTERVAL {
             let pids: Vec<u32> = self.processes.keys().copied().collect();
             pids.into_iter().for_each(|pid| self.outdate(pid));
@@ -168,6 +168,15 @@ impl Uploads {
         if self.processes.remove(&pid).is_some() {
             self.kernel.remove_process(pid);
         }
+    }
+
+    /// The room of the other tables comes back when all are cleared.
+    pub fn retain_tables(&mut self, used: &HashSet<ImageId>) {
+        self.positions.retain(|image, _| used.contains(image));
+    }
+
+    pub fn process_map_bytes(&self) -> u64 {
+        (self.processes.len() * size_of::<maps::Process>().next_power_of_two()) as u64
     }
 
     /// The index of the first frame that the kernel took for code that was no longer there.

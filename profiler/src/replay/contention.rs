@@ -40,6 +40,9 @@ struct Reader {
     contention: Contention,
     swapped: bool,
     numbers: HashMap<(u64, &'static str), u32>,
+    /// Each of an agent's recordings numbers its locks anew: ours for its numbers, and for what it says of them.
+    renumbered: Option<HashMap<u32, u32>>,
+    described: HashMap<(u32, u64, Vec<u8>, Vec<u8>), u32>,
     /// The waits that have begun, by thread (or idle CPU) and address.
     open: HashMap<(u32, Option<u32>, u64), (u64, Circumstances)>,
 }
@@ -105,7 +108,15 @@ impl Replay {
 impl Reader {
     fn add_extension(&mut self, extension: &Extension) {
         match *extension {
-            Extension::Lock { number, pid, address, kind, name } => {
+            Extension::Beginning { .. } => self.renumbered = Some(HashMap::new()),
+            Extension::Lock { mut number, pid, address, kind, name } => {
+                if let Some(renumbered) = &mut self.renumbered {
+                    // The same number again brings a better name.
+                    let next =
+                        renumbered.get(&number).copied().unwrap_or(self.contention.locks.len() as u32 + 1);
+                    let own = *self.described.entry((pid, address, kind.into(), name.into())).or_insert(next);
+                    renumbered.insert(std::mem::replace(&mut number, own), own);
+                }
                 self.contention.locks.insert(
                     number,
                     Lock { name: printable(name).into(), address, pid, kind: printable(kind).into() },
@@ -131,6 +142,10 @@ impl Reader {
             Meaning::Nothing => {}
             Meaning::Waits | Meaning::Holds => {
                 let WaitPayload { count, shortest, longest, cgroup, lock, other } = payload::parse(raw)?;
+                let lock = self
+                    .renumbered
+                    .as_ref()
+                    .map_or(Some(lock), |renumbered| renumbered.get(&lock).copied())?;
                 let owner = (other != 0).then(|| Thread { tid: other, comm: machine.comm(other) });
                 let circumstances = Circumstances { lock, owner, cgroup, ..circumstances };
                 if *meaning == Meaning::Waits {

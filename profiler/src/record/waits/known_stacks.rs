@@ -57,8 +57,12 @@ impl KnownStacks {
 
     pub fn prune(&mut self) {
         if self.table.len() > MAX_STACKS {
-            self.table.retain(|(_, known)| Rc::strong_count(known) > 1);
+            self.forget_unused();
         }
+    }
+
+    pub fn forget_unused(&mut self) {
+        self.table.retain(|(_, known)| Rc::strong_count(known) > 1);
     }
 }
 

@@ -155,6 +155,17 @@ impl LockNames {
         })
     }
 
+    pub fn forget_numbers(&mut self) {
+        self.locks.iter_mut().for_each(|lock| lock.types.clear());
+        self.last_number = 0;
+        self.told_cgroups.clear();
+    }
+
+    /// How many entries it has made.
+    pub fn count(&self) -> usize {
+        self.locks.len().max(self.by_address.len()).max(self.cgroups.len())
+    }
+
     pub fn tell_cgroup(&mut self, stream: &mut Stream, id: u64) {
         if id == 0 || !self.told_cgroups.insert(id) {
             return;

@@ -18,8 +18,8 @@ use crate::capture::LockTracing;
 use crate::perfdata::payload::WaitPayload;
 use crate::record::stream::Stream;
 
-const WAIT: usize = 0;
-const HOLD: usize = 1;
+/// An agent forgets the locks that it has met when they are more than this.
+const MAX_KNOWN_LOCKS: usize = 1 << 14;
 /// A wait that spans more releases than this blames nobody for its first part.
 const MAX_RELEASES: usize = 1 << 16;
 
@@ -49,6 +49,8 @@ struct Contention {
 
 pub struct Locks {
     options: LockTracing,
+    wait_event: usize,
+    hold_event: usize,
     names: LockNames,
     open: HashMap<u32, Open>,
     /// For each lock that has waiters.
@@ -58,9 +60,11 @@ pub struct Locks {
 }
 
 impl Locks {
-    pub fn new(options: LockTracing) -> Self {
+    pub fn new(options: LockTracing, wait_event: usize) -> Self {
         Self {
             options,
+            wait_event,
+            hold_event: wait_event + 1,
             names: LockNames::default(),
             open: HashMap::new(),
             queues: HashMap::new(),
@@ -158,7 +162,7 @@ impl Locks {
         sums.add(
             stream,
             time,
-            (WAIT, waiter),
+            (self.wait_event, waiter),
             None,
             time.saturating_sub(start),
             WaitPayload { other, ..payload },
@@ -176,7 +180,7 @@ impl Locks {
                     sums.add(
                         stream,
                         time,
-                        (HOLD, next),
+                        (self.hold_event, next),
                         None,
                         until.saturating_sub(release.origin.time),
                         payload,
@@ -184,7 +188,7 @@ impl Locks {
                     (next, until) = (release, release.origin.time);
                 }
             }
-            sums.add(stream, time, (HOLD, next), None, until.saturating_sub(since), payload);
+            sums.add(stream, time, (self.hold_event, next), None, until.saturating_sub(since), payload);
         }
         self.close(tid);
     }
@@ -241,8 +245,27 @@ impl Locks {
             WaitPayload { lock, cgroup, ..WaitPayload::default() },
             time.saturating_sub(open.waiter.origin.time),
         );
-        sums.add(stream, time, (WAIT, &open.waiter), None, duration, WaitPayload { other: owner, ..payload });
-        holder.iter().for_each(|holder| sums.add(stream, time, (HOLD, holder), None, duration, payload));
+        sums.add(
+            stream,
+            time,
+            (self.wait_event, &open.waiter),
+            None,
+            duration,
+            WaitPayload { other: owner, ..payload },
+        );
+        holder
+            .iter()
+            .for_each(|holder| sums.add(stream, time, (self.hold_event, holder), None, duration, payload));
+    }
+
+    /// The next recording must be told of each lock again.
+    pub fn end_recording(&mut self, stream: &mut Stream) {
+        self.names.forget_numbers();
+        if self.names.count() > MAX_KNOWN_LOCKS {
+            stream.account.dropped_waits += (self.open.len() + self.contentions.len()) as u64;
+            self.forget_open_waits();
+            self.names = LockNames::default();
+        }
     }
 
     pub fn forget_open_waits(&mut self) {

@@ -19,7 +19,7 @@ use self::scheduling::Scheduling;
 use self::sums::Sums;
 use super::plan::Plan;
 use super::stream::{Stack, Stream};
-use crate::capture::Tracing;
+use crate::capture::{Tracing, snapshot};
 use crate::perfdata::payload::WaitPayload;
 use crate::perfdata::record::{Origin, Record};
 
@@ -45,14 +45,16 @@ struct Thread {
 }
 
 enum Consumer {
-    /// With the events for waits and for wakers.
-    OffCpu([usize; 2]),
+    /// There is nothing to do but write the blocked time.
+    OffCpu,
     Scheduling(Scheduling),
     Locks(Box<Locks>),
 }
 
 pub struct Waits {
     consumer: Consumer,
+    /// Those for blocked time and for wakers, if they are wanted.
+    off_cpu_events: Option<[usize; 2]>,
     threads: HashMap<u32, Thread>,
     stacks: KnownStacks,
     sums: Sums,
@@ -68,18 +70,22 @@ impl Actor {
 impl Waits {
     pub fn new(plan: &Plan) -> Option<Self> {
         let first = plan.specs.len();
-        let consumer = match &plan.tracing {
+        let (consumer, off_cpu_events) = match &plan.tracing {
             Tracing::Nothing => return None,
-            Tracing::OffCpu => Consumer::OffCpu([first, first + 1]),
-            Tracing::Wall => Consumer::OffCpu([0, first]),
-            Tracing::Scheduling => Consumer::Scheduling(Scheduling::default()),
-            Tracing::Locks(options) => Consumer::Locks(Box::new(Locks::new(options.clone()))),
+            Tracing::OffCpu => (Consumer::OffCpu, Some([first, first + 1])),
+            Tracing::Wall => (Consumer::OffCpu, Some([0, first])),
+            Tracing::Scheduling => (Consumer::Scheduling(Scheduling::default()), None),
+            Tracing::Locks(options) => (
+                Consumer::Locks(Box::new(Locks::new(options.clone(), first))),
+                options.off_cpu.then_some([first + 2, first + 3]),
+            ),
         };
         Some(Self {
+            sums: Sums::new(matches!(consumer, Consumer::Locks(_)).then_some(first)),
             consumer,
+            off_cpu_events,
             threads: HashMap::new(),
             stacks: KnownStacks::default(),
-            sums: Sums::default(),
         })
     }
 
@@ -110,7 +116,7 @@ impl Waits {
                 match consumer {
                     Consumer::Locks(locks) => locks.forget_open_waits(),
                     Consumer::Scheduling(scheduling) => *scheduling = Scheduling::default(),
-                    Consumer::OffCpu(_) => {}
+                    Consumer::OffCpu => {}
                 }
             }
             _ => {}
@@ -147,7 +153,7 @@ impl Waits {
                 match consumer {
                     Consumer::Locks(locks) => locks.blocks(stream, &actor),
                     Consumer::Scheduling(scheduling) => scheduling.stops(stream, &origin, detail.flags),
-                    Consumer::OffCpu(_) => {}
+                    Consumer::OffCpu => {}
                 }
                 if detail.flags & TASK_DEAD != 0 {
                     self.threads.remove(&origin.tid);
@@ -181,21 +187,41 @@ impl Waits {
         time: u64,
     ) {
         let waker = waker.filter(|_| wait.as_ref().is_none_or(|wait| wait.is_blocked));
+        if let Some(([event, waker_event], Wait { thread, .. })) = self.off_cpu_events.zip(wait.as_ref()) {
+            let duration = time.saturating_sub(thread.origin.time);
+            let waker = waker.as_ref().map(|waker| (waker_event, waker));
+            self.sums.add(stream, time, (event, thread), waker, duration, WaitPayload::default());
+        }
         match (&mut self.consumer, wait) {
             (Consumer::Scheduling(scheduling), wait) => scheduling.runs(tid, wait, waker, time),
             (Consumer::Locks(locks), Some(_)) => locks.runs(stream, &mut self.sums, tid, waker, time),
-            (Consumer::OffCpu([event, waker_event]), Some(Wait { thread, .. })) => {
-                let duration = time.saturating_sub(thread.origin.time);
-                let waker = waker.as_ref().map(|waker| (*waker_event, waker));
-                self.sums.add(stream, time, (*event, &thread), waker, duration, WaitPayload::default());
-            }
-            (_, None) => {}
+            _ => {}
         }
     }
 
     pub fn tick(&mut self, stream: &mut Stream, time: u64) {
         self.sums.flush(stream, time);
         self.stacks.prune();
+    }
+
+    /// For a recording that another follows. Blocked time so far belongs to this one, while a wait for a lock
+    /// stays whole, and goes into the recording in which it ends.
+    pub fn end_recording(&mut self, stream: &mut Stream, time: u64) {
+        self.threads.retain(|&tid, _| snapshot::exists(tid));
+        for Wait { thread, .. } in self.threads.values_mut().flat_map(|thread| &mut thread.wait) {
+            let Some([event, _]) = self.off_cpu_events else { break };
+            let duration = time.saturating_sub(std::mem::replace(&mut thread.origin.time, time));
+            self.sums.add(stream, time, (event, thread), None, duration, WaitPayload::default());
+        }
+        self.sums.flush(stream, time);
+        self.forget_stacks();
+        if let Consumer::Locks(locks) = &mut self.consumer {
+            locks.end_recording(stream);
+        }
+    }
+
+    pub fn forget_stacks(&mut self) {
+        self.stacks.forget_unused();
     }
 
     /// Waits that are still open count up to `time`.

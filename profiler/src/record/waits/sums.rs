@@ -37,10 +37,16 @@ struct Sum {
     payload: WaitPayload,
 }
 
-#[derive(Default)]
-pub struct Sums(IndexMap<Key, Sum, RandomState>);
+pub struct Sums {
+    open: IndexMap<Key, Sum, RandomState>,
+    lock_wait_event: Option<usize>,
+}
 
 impl Sums {
+    pub fn new(lock_wait_event: Option<usize>) -> Self {
+        Self { open: IndexMap::default(), lock_wait_event }
+    }
+
     /// Adds a wait as a sample of an event by an actor. A `second` one follows it with the same weight,
     /// and each then names the other's thread.
     pub fn add(
@@ -65,7 +71,7 @@ impl Sums {
         }
         let party = |(event, actor): (usize, &Actor)| (event, actor.origin.tid, Rc::as_ptr(&actor.stack));
         // Only the waits for a lock are shown by their lengths.
-        let bucket = if first.0 == 0 && payload.lock != 0 { bucket(duration) } else { 0 };
+        let bucket = if Some(first.0) == self.lock_wait_event { bucket(duration) } else { 0 };
         let key = Key {
             first: party(first),
             second: second.map(party),
@@ -74,11 +80,11 @@ impl Sums {
             other: payload.other,
             cgroup: payload.cgroup,
         };
-        self.0.entry(key).or_insert_with(new).add(duration);
+        self.open.entry(key).or_insert_with(new).add(duration);
     }
 
     pub fn flush(&mut self, stream: &mut Stream, time: u64) {
-        self.0.drain(..).for_each(|(_, sum)| sum.write(stream, time));
+        self.open.drain(..).for_each(|(_, sum)| sum.write(stream, time));
     }
 }
 
