@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use regex_lite::Regex;
 use serde_json::Value;
 
+use crate::support::cgroup::Cgroup;
 use crate::support::{Sandbox, assert_has};
 
 /// Would end a string, a statement or a parameter, if it were ever taken for one.
@@ -155,7 +156,7 @@ impl Host {
 fn metric(port: u16, name: &str, server: &str) -> u64 {
     let client: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
     let text = client.get(format!("http://127.0.0.1:{port}/metrics")).call().unwrap().body_mut().read_to_string().unwrap();
-    let start = format!("prof_agent_{name}{{server=\"{server}\"}} ");
+    let start = format!("prof_{name}{{server=\"{server}\"}} ");
     text.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok()).expect(&text)
 }
 

@@ -14,7 +14,7 @@ mod summary;
 mod uploader;
 
 pub use self::server::Access;
-pub use self::uploader::{Destination, Uploads};
+pub use self::uploader::{Counters, Destination, Uploads};
 
 /// The first 64 bits of SHA-256, so that no process can choose names that pose as another's.
 fn content_id(bytes: &[u8]) -> u64 {

@@ -6,12 +6,13 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::fs::OFlags;
+use rustix::fs::{AtFlags, OFlags};
 
 use super::batch::Batch;
 use super::queue::Queue;
 use super::server::Refusal;
 use crate::perfdata::folder::Name;
+use crate::progress;
 use crate::text::count;
 
 /// For one request.
@@ -50,6 +51,8 @@ pub struct Counters {
 
 struct State {
     queue: Queue,
+    /// The one that is in memory, and so can be sent even if its file goes.
+    current: Option<Name>,
     counters: Counters,
     is_stopping: bool,
     has_stopped: bool,
@@ -68,11 +71,13 @@ pub struct Uploads(Vec<Arc<Lane>>);
 impl Uploads {
     /// Starts with what is in the folder. `interval` is the time that each new recording spans.
     pub fn start(destinations: Vec<Box<dyn Destination>>, path: &Path, interval: Duration) -> Result<Self> {
+        // Nobody waits for the reading of a recording.
+        progress::hide();
         let start = |destination: Box<dyn Destination>| {
             let name = destination.name();
             let folder = File::open(path)?;
 let queue = Queue::open(path, name, &Name::all_in(&folder)?);
-            let state = State { queue, counters: Counters::default(), is_stopping: false, has_stopped: false };
+            let state = State { queue, current: None, counters: Counters::default(), is_stopping: false, has_stopped: false };
             let lane = Arc::new(Lane { name, state: state.into(), changed: Condvar::new() });
             let sender = Sender { lane: lane.clone(), destination, folder, interval, batch: None };
             std::thread::Builder::new().name("upload".to_owned()).spawn(|| sender.run())?;
@@ -90,8 +95,9 @@ let queue = Queue::open(path, name, &Name::all_in(&folder)?);
         self.0.iter().for_each(|lane| lane.forget(recording));
     }
 
-    pub fn counters(&self) -> Vec<(&'static str, Counters)> {
-        self.0.iter().map(|lane| (lane.name, lane.counters())).collect()
+    /// By the name of the server, in lower case.
+    pub fn counters(&self) -> Vec<(String, Counters)> {
+        self.0.iter().map(|lane| (lane.name.to_lowercase(), lane.counters())).collect()
     }
 
     /// Gives the servers a few seconds to take what is left.
@@ -130,7 +136,7 @@ impl Lane {
     fn forget(&self, recording: Name) {
         let mut state = self.lock();
         state.queue.unmark(recording);
-        if state.queue.take(recording) {
+        if state.current != Some(recording) && state.queue.take(recording) {
             state.counters.deleted_unsent += 1;
             let deleted = state.counters.deleted_unsent;
             drop(state);
@@ -165,8 +171,9 @@ impl Sender {
                 0 => self.interval / CATCH_UP,
                 _ => back_off(self.interval, failures).mul_f32(0.5 + fastrand::f32() / 2.0),
             };
-            let state = lane.wait(pause, |state| state.is_stopping);
+            let mut state = lane.wait(pause, |state| state.is_stopping);
             let (oldest, is_stopping) = (state.queue.oldest(), state.is_stopping);
+            state.current = oldest;
             drop(state);
             let Some(recording) = oldest else {
                 if is_stopping {
@@ -175,7 +182,7 @@ impl Sender {
                 continue;
             };
             match self.attempt(recording) {
-                Ok(()) if std::mem::take(&mut failures) > 0 => log::warn!("{} answers again", self.destination),
+                Ok(()) if std::mem::take(&mut failures) > 0 => log::warn!("sending to {} again", self.destination),
                 Ok(()) => {}
                 Err(error) => {
                     let level = if failures == 0 { log::Level::Warn } else { log::Level::Info };
@@ -196,6 +203,7 @@ impl Sender {
             Some((_, batch)) => Ok(batch),
             None => match recording.open_in(&self.folder, OFlags::RDONLY) {
                 Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                    self.lane.lock().current = None;
                     self.lane.forget(recording);
                     return Ok(());
                 }
@@ -214,11 +222,10 @@ impl Sender {
         };
 
         let mut state = self.lane.lock();
-        if state.queue.take(recording) {
+        state.current = None;
+        state.queue.take(recording);
+        if rustix::fs::statat(&self.folder, recording.to_string(), AtFlags::SYMLINK_NOFOLLOW).is_ok() {
             state.queue.mark(recording);
-        } else {
-            // It was deleted on its way.
-            state.counters.deleted_unsent -= 1;
         }
         match delivery {
             Delivery::Done => state.counters.sent += 1,
