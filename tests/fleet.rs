@@ -30,7 +30,8 @@ fn wait_until(what: &str, condition: impl Fn() -> bool) {
 
 /// The answer, if it is a success.
 fn post(url: &str, body: &str) -> Result<String, String> {
-    let client: ureq::Agent = ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
+    let client: ureq::Agent =
+        ureq::Agent::config_builder().proxy(None).http_status_as_error(false).build().into();
     let mut response = client.post(url).send(body).map_err(|error| error.to_string())?;
     let text = response.body_mut().read_to_string().unwrap().trim_end().to_owned();
     if response.status().is_success() { Ok(text) } else { Err(text) }
@@ -38,7 +39,10 @@ fn post(url: &str, body: &str) -> Result<String, String> {
 
 /// Each differs from the others.
 fn free_ports<const COUNT: usize>() -> [u16; COUNT] {
-    [(); COUNT].map(|()| TcpListener::bind("127.0.0.1:0").unwrap()).each_ref().map(|listener| listener.local_addr().unwrap().port())
+    [(); COUNT]
+        .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
+        .each_ref()
+        .map(|listener| listener.local_addr().unwrap().port())
 }
 
 impl Sandbox {
@@ -57,7 +61,8 @@ impl Sandbox {
     /// By stack, the weight that a source has with these flags.
     #[track_caller]
     fn folded(&self, source: &str, flags: &str) -> BTreeMap<String, u64> {
-        let folded = self.ok(&format!("prof export --format folded --no-inline -i '{source}' {flags}")).stdout;
+        let folded =
+            self.ok(&format!("prof export --format folded --no-inline -i '{source}' {flags}")).stdout;
         let mut weights = BTreeMap::new();
         for (stack, weight) in folded.lines().map(|line| line.rsplit_once(' ').unwrap()) {
             *weights.entry(stack.to_owned()).or_default() += weight.parse::<u64>().unwrap();
@@ -98,13 +103,15 @@ impl Host {
         let before = self.files(folder, ".part");
         self.ok(&format!(
             "prof agent --dir {folder} -G {} -F 499 --interval 1s --max-cpu 100 {flags} 2>>{folder}.log & echo $! >{folder}.pid",
-            self.cgroup.name
+            self.cgroup.0.display()
         ));
-        wait_until("the agent records", || self.files(folder, ".part").iter().any(|name| !before.contains(name)));
+        wait_until("the agent records", || {
+            self.files(folder, ".part").iter().any(|name| !before.contains(name))
+        });
     }
 
     fn work(&self, script: &str) {
-        self.ok(&format!("{}; {script}", self.cgroup.enter()));
+        self.ok(&format!("echo $$ >{}/cgroup.procs; {script}", self.cgroup.0.display()));
     }
 
     fn stop(&self, folder: &str, signal: &str) {
@@ -116,18 +123,25 @@ impl Host {
 
     fn files(&self, folder: &str, ending: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.path(folder)).into_iter().flatten();
-        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).filter(|name| name.ends_with(ending)).collect()
+        entries
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .filter(|name| name.ends_with(ending))
+            .collect()
     }
 
     /// Stops the agent once these servers have all that has been recorded so far.
     fn drain(&self, folder: &str, servers: &[&str]) {
         let number = |name: &String| name[..8].parse::<u64>().unwrap();
         let open = self.files(folder, ".part");
-        wait_until("those recordings are finished", || open.iter().all(|name| !self.path(folder).join(name).exists()));
+        wait_until("those recordings are finished", || {
+            open.iter().all(|name| !self.path(folder).join(name).exists())
+        });
         let last = self.files(folder, ".data").iter().map(number).max().unwrap();
         for server in servers {
             let marks = format!("{folder}/.sent-v1/{server}");
-            wait_until("the server has all", || self.files(&marks, ".data").iter().any(|name| number(name) >= last));
+            wait_until("the server has all", || {
+                self.files(&marks, ".data").iter().any(|name| number(name) >= last)
+            });
         }
         self.stop(folder, "TERM");
     }
@@ -137,7 +151,8 @@ impl Host {
         let mut all = BTreeMap::new();
         for line in self.text("pyroscope/profiles").lines() {
             let profile: Value = serde_json::from_str(line).unwrap();
-            let bytes = |profile: &Value| self.read(&format!("pyroscope/{}", profile["file"].as_str().unwrap()));
+            let bytes =
+                |profile: &Value| self.read(&format!("pyroscope/{}", profile["file"].as_str().unwrap()));
             let (first, times) = all.entry(profile["id"].to_string()).or_insert((profile.clone(), 0));
             assert_eq!((bytes(first), &first["labels"]), (bytes(&profile), &profile["labels"]));
             *times += 1;
@@ -147,15 +162,28 @@ impl Host {
 
     /// What `go tool pprof` makes of those that have these labels, each taken once.
     fn pprof(&self, labels: &[(&str, &str)], flags: &str) -> String {
-        let chosen = self.pushed().into_values().filter(|(profile, _)| labels.iter().all(|&(name, value)| profile["labels"][name] == value));
+        let chosen = self
+            .pushed()
+            .into_values()
+            .filter(|(profile, _)| labels.iter().all(|&(name, value)| profile["labels"][name] == value));
         let files: Vec<_> = chosen.map(|(profile, _)| profile["file"].as_str().unwrap().to_owned()).collect();
-        self.ok(&format!("cd pyroscope; go tool pprof -symbolize=none -nodefraction=0 -unit=ns {flags} {}", files.join(" "))).stdout
+        self.ok(&format!(
+            "cd pyroscope; go tool pprof -symbolize=none -nodefraction=0 -unit=ns {flags} {}",
+            files.join(" ")
+        ))
+        .stdout
     }
 }
 
 fn metric(port: u16, name: &str, server: &str) -> u64 {
     let client: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
-    let text = client.get(format!("http://127.0.0.1:{port}/metrics")).call().unwrap().body_mut().read_to_string().unwrap();
+    let text = client
+        .get(format!("http://127.0.0.1:{port}/metrics"))
+        .call()
+        .unwrap()
+        .body_mut()
+        .read_to_string()
+        .unwrap();
     let start = format!("prof_{name}{{server=\"{server}\"}} ");
     text.lines().find_map(|line| line.strip_prefix(&start)?.parse().ok()).expect(&text)
 }
@@ -169,7 +197,10 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
     post(url.split('?').next().unwrap(), "CREATE DATABASE fleet").unwrap();
     assert_has(&host.run(&format!("prof report --since 1h -i '{url}'")).stderr, "no agent has written there");
 
-    host.start("d", &format!(r#"--clickhouse '{url}' --off-cpu --label release=1 --label "note=$(cat label)""#));
+    host.start(
+        "d",
+        &format!(r#"--clickhouse '{url}' --off-cpu --label release=1 --label "note=$(cat label)""#),
+    );
     host.work("./chain 1300 5; ./odd* 200; sleep 0.1; dd if=/dev/zero of=/dev/null bs=1M count=2000");
     host.drain("d", &["clickhouse"]);
     // The ranges must part on a second that no recording spans.
@@ -201,7 +232,9 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
     ] {
         let [summed, whole] = [&url, "d"].map(|source| {
             let text = host.ok(&format!("prof {command} -i '{source}'")).stdout.replace(&url, "d");
-            let mut lines = Vec::from_iter(text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")));
+            let mut lines = Vec::from_iter(
+                text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")),
+            );
             lines.sort();
             lines
         });
@@ -209,22 +242,40 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
         assert_eq!(summed, whole, "{command}");
     }
 
-    let periods = host.ok("for file in d/*.data; do perf script -i $file -G -F period,event; done | grep cpu-clock").stdout;
-    let periods = Vec::from_iter(periods.lines().map(|line| line.split_whitespace().next().unwrap().parse::<u64>().unwrap()));
+    let periods = host
+        .ok("for file in d/*.data; do perf script -i $file -G -F period,event; done | grep cpu-clock")
+        .stdout;
+    let periods = Vec::from_iter(
+        periods.lines().map(|line| line.split_whitespace().next().unwrap().parse::<u64>().unwrap()),
+    );
     assert_eq!(
-        sql("SELECT sum(arraySum(counts)), sum(arraySum(weights)) FROM prof_v1_samples FINAL WHERE event = 'cpu-clock'"),
+        sql(
+            "SELECT sum(arraySum(counts)), sum(arraySum(weights)) FROM prof_v1_samples FINAL WHERE event = 'cpu-clock'"
+        ),
         format!("{}\t{}", periods.len(), periods.iter().sum::<u64>())
     );
-    let picture = host.ok(&format!("prof flamegraph -i '{url}' -o x.svg; prof flamegraph -i '{url}' -o x.html; cat x.svg")).stdout;
+    let picture = host
+        .ok(&format!("prof flamegraph -i '{url}' -o x.svg; prof flamegraph -i '{url}' -o x.html; cat x.svg"))
+        .stdout;
     assert_has(&picture, &format!("{} samples of cpu-clock", periods.len()));
-    let manual = include_str!("../docs/fleet.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
+    let manual =
+        include_str!("../docs/fleet.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
     assert!(sql(manual).starts_with(&format!("exe={chain}\t")));
 
     // Each of the two runs has sent a stack once, however many of its recordings had it.
-    let sent: u64 = host.text("clickhouse/inserts").lines().filter_map(|line| line.strip_prefix("prof_v1_stacks ")?.split(' ').next()?.parse::<u64>().ok()).sum();
-    let used = sql("SELECT uniqExact(has(labels, 'release=1'), stack) FROM prof_v1_samples ARRAY JOIN stacks AS stack");
+    let sent: u64 = host
+        .text("clickhouse/inserts")
+        .lines()
+        .filter_map(|line| line.strip_prefix("prof_v1_stacks ")?.split(' ').next()?.parse::<u64>().ok())
+        .sum();
+    let used = sql(
+        "SELECT uniqExact(has(labels, 'release=1'), stack) FROM prof_v1_samples ARRAY JOIN stacks AS stack",
+    );
     assert!(sent == used.parse::<u64>().unwrap(), "{sent} {used}");
-    assert_eq!(sql("SELECT count() FROM prof_v1_stacks FINAL"), sql("SELECT uniqExact(arrayJoin(stacks)) FROM prof_v1_samples"));
+    assert_eq!(
+        sql("SELECT count() FROM prof_v1_stacks FINAL"),
+        sql("SELECT uniqExact(arrayJoin(stacks)) FROM prof_v1_samples")
+    );
     let statements = host.text("clickhouse/statements");
     assert!(!statements.contains("DROP TABLE") && !statements.contains("onerror"));
 
@@ -251,13 +302,17 @@ fn an_outage_lost_answers_and_a_kill_lose_nothing_and_count_nothing_twice() {
     host.start("d", &flags);
     host.work("./chain 1200");
     for server in servers {
-        wait_until("recordings pile up", || metric(port, "uploads_waiting", server) >= 2 && metric(port, "upload_failures_total", server) >= 2);
+        wait_until("recordings pile up", || {
+            metric(port, "uploads_waiting", server) >= 2 && metric(port, "upload_failures_total", server) >= 2
+        });
     }
     host.ok("touch {clickhouse,pyroscope}/mute; rm */down");
     wait_until("a batch has come twice", || servers.iter().all(|kind| unanswered(kind) >= 2));
     host.ok("touch {clickhouse,pyroscope}/stall; rm */mute");
     host.work("./chain 300 3");
-    wait_until("both hold back an answer", || servers.iter().all(|kind| host.path(kind).join("stalled").exists()));
+    wait_until("both hold back an answer", || {
+        servers.iter().all(|kind| host.path(kind).join("stalled").exists())
+    });
     host.stop("d", "KILL");
     host.ok("rm */stall");
 
@@ -266,7 +321,12 @@ fn an_outage_lost_answers_and_a_kill_lose_nothing_and_count_nothing_twice() {
     host.drain("d", &servers);
     let expected = host.folded("d", "");
     assert_eq!(host.folded(&clickhouse, ""), expected);
-    let rows = |mode: &str| post(&clickhouse, &format!("SELECT count() FROM prof_v1_samples {mode}")).unwrap().parse::<u64>().unwrap();
+    let rows = |mode: &str| {
+        post(&clickhouse, &format!("SELECT count() FROM prof_v1_samples {mode}"))
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
     assert!(rows("") > rows("FINAL"));
     assert!(host.pushed().values().any(|&(_, times)| times > 1));
     assert_has(&host.pprof(&[], "-top"), &format!("100% of {}ns total", expected.values().sum::<u64>()));
@@ -308,15 +368,13 @@ fn what_no_server_will_have_is_counted() {
 fn pyroscope_gets_profiles_over_tls_that_is_verified_with_secrets_that_are_not_shown() {
     needs!("root", "gcc", "go", "openssl", "python3");
     let host = Host::new();
-    host.ok(
-        r#"new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "$@"; }
+    host.ok(r#"new() { openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 "$@"; }
            for name in ca other; do new -subj /CN=$name -keyout $name.key -out $name.pem; done
            new -subj /CN=server -CA ca.pem -CAkey ca.key -keyout key -out certificate \
                -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE
            mkdir pyroscope; cat key certificate >pyroscope/tls.pem
            printf 'Basic %s' "$(printf 'me@shop:s3cret: é' | base64)" >pyroscope/credentials
-           echo 'wr0ng-one' >password"#,
-    );
+           echo 'wr0ng-one' >password"#);
     let place = host.serve("pyroscope");
     let by_name = place.replace("127.0.0.1", "localhost");
     for (arguments, message) in [
@@ -329,22 +387,33 @@ fn pyroscope_gets_profiles_over_tls_that_is_verified_with_secrets_that_are_not_s
     assert_eq!(host.text("pyroscope/answers"), "");
 
     let flags = "--ca-file ca.pem --pyroscope-password-file password --off-cpu -vv";
-    host.start("d", &format!(r#"--pyroscope 'https://me%40shop@{place}/?tenant=team-a' {flags} --label "note=$(cat label)""#));
+    host.start(
+        "d",
+        &format!(
+            r#"--pyroscope 'https://me%40shop@{place}/?tenant=team-a' {flags} --label "note=$(cat label)""#
+        ),
+    );
     host.work("./chain 600 5; ./odd* 200; sleep 0.1");
-    wait_until("the password is refused", || host.text("d.log").contains("it answered 401: refused: Basic ***"));
+    wait_until("the password is refused", || {
+        host.text("d.log").contains("it answered 401: refused: Basic ***")
+    });
     host.ok(r"printf 's3cret: é\r\n' >new; mv new password");
     host.drain("d", &["pyroscope"]);
     host.ok("! grep -r -a -e s3cret -e wr0ng -e bWVAc2hvcD d d.log");
 
     for (profile, times) in host.pushed().values() {
-        assert_eq!((&profile["tenant"], &profile["labels"]["note"], *times), (&"team-a".into(), &ODD_LABEL.into(), 1));
+        assert_eq!(
+            (&profile["tenant"], &profile["labels"]["note"], *times),
+            (&"team-a".into(), &ODD_LABEL.into(), 1)
+        );
     }
     let chain = host.path("chain").canonicalize().unwrap().display().to_string();
     let folded = host.folded("d", &format!("--where exe={chain}"));
     let top = host.pprof(&[("__name__", "process_cpu"), ("exe", &chain)], "-top");
     assert_has(&top, "Type: cpu\n");
     assert_has(&top, &format!("100% of {}ns total", folded.values().sum::<u64>()));
-    let heavy: u64 = folded.iter().filter(|(stack, _)| stack.contains(";heavy")).map(|(_, weight)| weight).sum();
+    let heavy: u64 =
+        folded.iter().filter(|(stack, _)| stack.contains(";heavy")).map(|(_, weight)| weight).sum();
     assert_has(top.lines().find(|line| line.ends_with(" heavy")).unwrap(), &format!(" {heavy}ns "));
     let blocked: u64 = host.folded("d", "-e offcpu-time").values().sum();
     assert_has(&host.pprof(&[("__name__", "offcpu")], "-top"), &format!("100% of {blocked}ns total"));
@@ -352,8 +421,15 @@ fn pyroscope_gets_profiles_over_tls_that_is_verified_with_secrets_that_are_not_s
 
 /// The same columns and keys, without what Debian's server is too old for.
 fn plain(schema: &str) -> String {
-    let changes = [(r" CODEC\(.*\)", ""), (r"LowCardinality\((\w+)\)", "$1"), (r",\n +INDEX .*", ""), (r"\nTTL .*\nSETTINGS .*;", ";")];
-    changes.iter().fold(schema.to_owned(), |text, (old, new)| Regex::new(old).unwrap().replace_all(&text, *new).into_owned())
+    let changes = [
+        (r" CODEC\(.*\)", ""),
+        (r"LowCardinality\((\w+)\)", "$1"),
+        (r",\n +INDEX .*", ""),
+        (r"\nTTL .*\nSETTINGS .*;", ";"),
+    ];
+    changes.iter().fold(schema.to_owned(), |text, (old, new)| {
+        Regex::new(old).unwrap().replace_all(&text, *new).into_owned()
+    })
 }
 
 #[test]
@@ -361,11 +437,20 @@ fn two_agents_write_to_two_shards_of_a_real_server() {
     let server = clickhouse_tool("usr/sbin/clickhouse-server");
     needs!("root", "gcc", &server);
     let (host, [first, second, native @ ..]) = (Host::new(), free_ports::<4>());
-    let shards = native.map(|port| format!("<shard><replica><host>127.0.0.1</host><port>{port}</port></replica></shard>")).concat();
+    let shards = native
+        .map(|port| format!("<shard><replica><host>127.0.0.1</host><port>{port}</port></replica></shard>"))
+        .concat();
     let user = |name: &str, password: &str, profile: &str| {
-        format!("<{name}><password>{password}</password><networks><ip>127.0.0.1</ip></networks><profile>{profile}</profile><quota>default</quota></{name}>")
+        format!(
+            "<{name}><password>{password}</password><networks><ip>127.0.0.1</ip></networks><profile>{profile}</profile><quota>default</quota></{name}>"
+        )
     };
-    let users = [user("default", "", "default"), user("agent", "s3cret", "default"), user("reader", "0ther", "reading")].concat();
+    let users = [
+        user("default", "", "default"),
+        user("agent", "s3cret", "default"),
+        user("reader", "0ther", "reading"),
+    ]
+    .concat();
     for (http, native) in [first, second].into_iter().zip(native) {
         host.write(
             &format!("{http}.xml"),
@@ -380,8 +465,11 @@ fn two_agents_write_to_two_shards_of_a_real_server() {
         host.ok(&format!("'{server}' --config-file={http}.xml >{http}.log 2>&1 &"));
     }
     let schema = plain(&host.ok("prof agent --clickhouse-schema").stdout);
-    let manual = include_str!("../docs/fleet.md").lines().filter(|line| line.contains("ENGINE = Distributed"));
-    let sql = |port: u16, database: &str, statement: &str| post(&format!("http://127.0.0.1:{port}/?database={database}"), statement);
+    let manual =
+        include_str!("../docs/fleet.md").lines().filter(|line| line.contains("ENGINE = Distributed"));
+    let sql = |port: u16, database: &str, statement: &str| {
+        post(&format!("http://127.0.0.1:{port}/?database={database}"), statement)
+    };
     for port in [first, second] {
         wait_until("the server answers", || sql(port, "default", "CREATE DATABASE shard").is_ok());
         schema.split_terminator(";\n").for_each(|statement| _ = sql(port, "shard", statement).unwrap());
@@ -390,13 +478,18 @@ fn two_agents_write_to_two_shards_of_a_real_server() {
     }
 
     host.ok("echo s3cret >password");
-    let flags = |name: &str, port: u16| format!("--label host={name} --clickhouse http://agent@127.0.0.1:{port} --clickhouse-password-file password");
+    let flags = |name: &str, port: u16| {
+        format!(
+            "--label host={name} --clickhouse http://agent@127.0.0.1:{port} --clickhouse-password-file password"
+        )
+    };
     host.start("one", &flags("one", first));
     host.start("two", &flags("two", second));
     // A batch's shard is a matter of chance.
     wait_until("both shards have rows of each table", || {
         host.work("./chain 300 5; ./odd* 100");
-        let has_rows = |port, table: &str| sql(port, "shard", &format!("SELECT count() FROM {table}")).unwrap() != "0";
+        let has_rows =
+            |port, table: &str| sql(port, "shard", &format!("SELECT count() FROM {table}")).unwrap() != "0";
         TABLES.iter().all(|table| has_rows(first, table) && has_rows(second, table))
     });
     ["one", "two"].iter().for_each(|folder| host.drain(folder, &["clickhouse"]));
@@ -404,7 +497,12 @@ fn two_agents_write_to_two_shards_of_a_real_server() {
     host.ok("rm -r one/.sent-v1");
     host.start("one", &flags("one", second));
     host.drain("one", &["clickhouse"]);
-    let rows = |mode: &str| sql(first, "default", &format!("SELECT count() FROM prof_v1_samples {mode}")).unwrap().parse::<u64>().unwrap();
+    let rows = |mode: &str| {
+        sql(first, "default", &format!("SELECT count() FROM prof_v1_samples {mode}"))
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
     assert!(rows("") > rows("FINAL"));
 
     let url = format!("http://reader@127.0.0.1:{first}");
@@ -425,7 +523,8 @@ fn two_agents_write_to_two_shards_of_a_real_server() {
 #[test]
 fn a_wrong_address_or_secret_is_refused_with_its_fix() {
     let (sandbox, [port]) = (Sandbox::new(), free_ports());
-    let (place, exposed) = (format!("127.0.0.1:{port}"), "name a file that holds it with --clickhouse-password-file");
+    let (place, exposed) =
+        (format!("127.0.0.1:{port}"), "name a file that holds it with --clickhouse-password-file");
     sandbox.write("settings.toml", format!("pyroscope = 'http://me:s3cret@{place}'"));
     sandbox.ok(r"printf 's3cret\nmore\n' >two-lines; touch empty");
     for (arguments, message) in [
@@ -434,9 +533,18 @@ fn a_wrong_address_or_secret_is_refused_with_its_fix() {
         (format!("agent --dir d --clickhouse 'http://{place}/?password=s3cret'"), exposed),
         (format!("agent --dir d --clickhouse me:s3cret@{place}"), "write it as https://"),
         ("agent --dir d --config settings.toml".to_owned(), "or set PROF_PYROSCOPE_PASSWORD"),
-        (format!("agent --dir d --pyroscope 'http://{place}/?token=s3cret'"), "a parameter that prof does not know"),
-        (format!("agent --dir d --pyroscope http://{place} --pyroscope-password-file two-lines"), "on one line"),
-        (format!("agent --dir d --pyroscope http://{place} --pyroscope-password-file missing"), "password from missing"),
+        (
+            format!("agent --dir d --pyroscope 'http://{place}/?token=s3cret'"),
+            "a parameter that prof does not know",
+        ),
+        (
+            format!("agent --dir d --pyroscope http://{place} --pyroscope-password-file two-lines"),
+            "on one line",
+        ),
+        (
+            format!("agent --dir d --pyroscope http://{place} --pyroscope-password-file missing"),
+            "password from missing",
+        ),
         (format!("agent --dir d --pyroscope https://{place} --ca-file empty"), "it has none in PEM"),
         ("agent --dir d --ca-file empty".to_owned(), "needs --clickhouse or --pyroscope"),
         (format!("flamegraph -i http://me:s3cret@{place}"), exposed),
@@ -449,7 +557,11 @@ fn a_wrong_address_or_secret_is_refused_with_its_fix() {
         (format!("annotate -i http://{place}"), "read the agent's folder"),
     ] {
         let output = sandbox.run(&format!("prof {arguments}"));
-        assert!(output.status == 1 && output.stderr.lines().count() == 1 && !output.stderr.contains("s3cret"), "{}", output.stderr);
+        assert!(
+            output.status == 1 && output.stderr.lines().count() == 1 && !output.stderr.contains("s3cret"),
+            "{}",
+            output.stderr
+        );
         assert_has(&output.stderr, message);
     }
     assert!(!sandbox.path("d").exists());

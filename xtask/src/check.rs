@@ -42,7 +42,9 @@ const PACKAGES: &[&str] = &[
 ];
 
 pub fn test(sh: &Shell) -> Result<()> {
-    if let Err(error) = packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)).and_then(|()| clickhouse::install(sh)) {
+    if let Err(error) =
+        packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)).and_then(|()| clickhouse::install(sh))
+    {
         ensure!(!is_ci(), error);
         eprintln!("{error:#}\nThe tests that need them will be skipped.");
     }

@@ -14,15 +14,21 @@ pub fn install(sh: &Shell) -> Result<()> {
     let _inside = sh.push_dir(sh.create_dir(tool_cache()?.join("clickhouse"))?);
     if !sh.path_exists("usr/sbin/clickhouse-server") {
         let scratch = sh.create_temp_dir()?;
-        cmd!(sh, "env -C").arg(scratch.path()).args("apt-get -qq -o APT::Sandbox::User=root download clickhouse-server".split(' ')).run()?;
+        cmd!(sh, "env -C")
+            .arg(scratch.path())
+            .args("apt-get -qq -o APT::Sandbox::User=root download clickhouse-server".split(' '))
+            .run()?;
         let archive = sh.read_dir(scratch.path())?.pop().context("apt left no file")?;
         cmd!(sh, "dpkg -x {archive} .").run()?;
     }
     if !sh.path_exists(CHDB) {
         sh.remove_path("python")?;
-        cmd!(sh, "python3 -m pip install --quiet --no-deps --no-compile --only-binary :all: --target python {CHDB}")
-            .run()
-            .context("cannot install chdb: that needs pip, and PyPI")?;
+        cmd!(
+            sh,
+            "python3 -m pip install --quiet --no-deps --no-compile --only-binary :all: --target python {CHDB}"
+        )
+        .run()
+        .context("cannot install chdb: that needs pip, and PyPI")?;
         sh.write_file(CHDB, "")?;
     }
     Ok(())

@@ -108,14 +108,22 @@ impl Figures {
         out.family("recording_events_total", "What has happened to recordings.", fates);
         let servers = self.uploads.counters();
         let mut by_server = |name, help, value: fn(&Counters) -> u64| {
-            let values = servers.iter().map(|(server, counters)| (format!(r#"{{server="{server}"}}"#), value(counters)));
+            let values = servers
+                .iter()
+                .map(|(server, counters)| (format!(r#"{{server="{server}"}}"#), value(counters)));
             out.family(name, help, values);
         };
         by_server("uploads_waiting", "Recordings that a server has yet to get.", |of| of.waiting);
         by_server("uploads_total", "Recordings that it has taken.", |of| of.sent);
         by_server("upload_failures_total", "Attempts that failed, and are made again.", |of| of.failures);
-        by_server("uploads_refused_total", "Recordings that it refused for good, or that could not be read.", |of| of.refused);
-        by_server("uploads_deleted_unsent_total", "Recordings that were removed before it had them.", |of| of.deleted_unsent);
+        by_server(
+            "uploads_refused_total",
+            "Recordings that it refused for good, or that could not be read.",
+            |of| of.refused,
+        );
+        by_server("uploads_deleted_unsent_total", "Recordings that were removed before it had them.", |of| {
+            of.deleted_unsent
+        });
         out.0
     }
 }

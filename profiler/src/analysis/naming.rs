@@ -84,7 +84,14 @@ impl Namer {
     #[inline]
     pub fn add(&mut self, Hit { origin, comm, labels, stack, period, samples, .. }: Hit) {
         let thread = self.threads.insert_full((origin.pid, origin.tid, comm, labels)).0 as u32;
-        self.samples.push(Pending { time: origin.time, period, samples, stack, event: origin.event as u32, thread });
+        self.samples.push(Pending {
+            time: origin.time,
+            period,
+            samples,
+            stack,
+            event: origin.event as u32,
+            thread,
+        });
     }
 
     /// How many samples the next stretch has so far.

@@ -48,11 +48,18 @@ pub fn as_url(input: &Path) -> Option<&str> {
 
 impl Credentials {
     fn access<'a>(&'a self, url: &'a str) -> Access<'a> {
-        Access { url, password_file: self.clickhouse_password_file.as_deref(), ca_file: self.ca_file.as_deref() }
+        Access {
+            url,
+            password_file: self.clickhouse_password_file.as_deref(),
+            ca_file: self.ca_file.as_deref(),
+        }
     }
 
     pub fn check_unused(&self) -> Result<()> {
-        ensure!(self.clickhouse_password_file.is_none() && self.ca_file.is_none(), "--clickhouse-password-file and --ca-file are for a server: give its URL with -i");
+        ensure!(
+            self.clickhouse_password_file.is_none() && self.ca_file.is_none(),
+            "--clickhouse-password-file and --ca-file are for a server: give its URL with -i"
+        );
         Ok(())
     }
 
@@ -64,7 +71,10 @@ impl Credentials {
             "ClickHouse has sums, without pids, CPUs or exact times: choose with --since, --until and --where"
         );
         ensure!(!options.detail.mangled, "ClickHouse has only demangled names: leave out --no-demangle");
-        ensure!(options.kernel_files.is_empty(), "ClickHouse has names, and no addresses: leave out -k and --kallsyms");
+        ensure!(
+            options.kernel_files.is_empty(),
+            "ClickHouse has names, and no addresses: leave out -k and --kallsyms"
+        );
         let input = clickhouse::read(self.access(url), slice)?;
         Replay::start(input, Options { filter: Filter::default(), detail: Detail::ONLY_EMBEDDED, ..options })
     }
@@ -73,8 +83,14 @@ impl Credentials {
 impl Sending {
     pub fn destinations(&self) -> Result<Vec<Box<dyn Destination>>> {
         let Self { clickhouse, pyroscope, pyroscope_password_file, credentials, .. } = self;
-        ensure!(clickhouse.is_some() || credentials.clickhouse_password_file.is_none(), "--clickhouse-password-file needs --clickhouse");
-        ensure!(pyroscope.is_some() || pyroscope_password_file.is_none(), "--pyroscope-password-file needs --pyroscope");
+        ensure!(
+            clickhouse.is_some() || credentials.clickhouse_password_file.is_none(),
+            "--clickhouse-password-file needs --clickhouse"
+        );
+        ensure!(
+            pyroscope.is_some() || pyroscope_password_file.is_none(),
+            "--pyroscope-password-file needs --pyroscope"
+        );
         let mut all = Vec::<Box<dyn Destination>>::new();
         if let Some(url) = clickhouse {
             all.push(Box::new(ClickHouse::new(credentials.access(url))?));
@@ -83,7 +99,10 @@ impl Sending {
             let password_file = pyroscope_password_file.as_deref();
             all.push(Box::new(Pyroscope::new(Access { password_file, ..credentials.access(url) })?));
         }
-        ensure!(!all.is_empty() || credentials.ca_file.is_none(), "--ca-file needs --clickhouse or --pyroscope");
+        ensure!(
+            !all.is_empty() || credentials.ca_file.is_none(),
+            "--ca-file needs --clickhouse or --pyroscope"
+        );
         Ok(all)
     }
 }

@@ -62,12 +62,14 @@ impl Batch {
             let Item::Sample(hit) = item else { return };
             first.get_or_insert((hit.origin.time, hit.labels));
             let (event, time) = (hit.origin.event, (hit.origin.time / MINUTE * MINUTE).max(start * SECOND));
-            let empty = Hit { origin: Origin { event, time, ..Origin::default() }, period: 0, samples: 0, ..hit };
+            let empty =
+                Hit { origin: Origin { event, time, ..Origin::default() }, period: 0, samples: 0, ..hit };
             let sum = sums.entry((event, time, hit.labels, hit.comm, hit.stack)).or_insert(empty);
             (sum.period, sum.samples) = (sum.period.wrapping_add(hit.period), sum.samples + hit.samples);
         }) {}
         let (first_time, first_labels) = first.unwrap_or_default();
-        let id = content_id(format!("{name} {first_time} {:?}", replay.machine.labels[first_labels]).as_bytes());
+        let id =
+            content_id(format!("{name} {first_time} {:?}", replay.machine.labels[first_labels]).as_bytes());
 
         // The profile has its samples in this order.
         sums.sort_by(|a, _, b, _| (a.0, a.1).cmp(&(b.0, b.1)));
@@ -78,7 +80,11 @@ impl Batch {
         let profile = namer.finish(finder, &replay.metadata.events);
 
         let mut by_thread = BTreeMap::<_, BTreeMap<Stack, Weight>>::new();
-        let samples = profile.series.iter().enumerate().flat_map(|(event, series)| series.samples.iter().map(move |sample| (event, sample)));
+        let samples = profile
+            .series
+            .iter()
+            .enumerate()
+            .flat_map(|(event, series)| series.samples.iter().map(move |sample| (event, sample)));
         for ((event, sample), end) in samples.zip(ends) {
             let sums = by_thread.entry((event, sample.thread, (sample.time / SECOND) as u32)).or_default();
             *sums.entry(Stack { path: sample.path, end: end as u8 }).or_default() += sample.weight();
@@ -88,6 +94,12 @@ impl Batch {
             (Group { event, labels: thread.labels.clone(), thread: thread.name.clone(), time }, sums)
         };
         let groups = by_thread.into_iter().map(group).collect();
-        Ok(Self { id, start: Duration::from_nanos(first_time), duration: Duration::from_secs(end - start), profile, groups })
+        Ok(Self {
+            id,
+            start: Duration::from_nanos(first_time),
+            duration: Duration::from_secs(end - start),
+            profile,
+            groups,
+        })
     }
 }

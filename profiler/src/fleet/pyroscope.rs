@@ -20,7 +20,12 @@ use crate::labels::{Labels, own};
 use crate::perfdata::payload::OFF_CPU_EVENT;
 use crate::text::base_name;
 
-const KIND: Kind = Kind { name: "Pyroscope", example: "https://[USER@]HOST:4040[/?tenant=NAME]", parameters: &["tenant"], default_user: None };
+const KIND: Kind = Kind {
+    name: "Pyroscope",
+    example: "https://[USER@]HOST:4040[/?tenant=NAME]",
+    parameters: &["tenant"],
+    default_user: None,
+};
 /// Unpacked. By default, Pyroscope takes a burst of 2 MB, and 16,000 stacks in a profile.
 const FULL_REQUEST_BYTES: usize = 768 << 10;
 const MAX_STACKS: usize = 16_000;
@@ -68,8 +73,12 @@ pub struct Pyroscope {
 impl Pyroscope {
     pub fn new(access: Access) -> Result<Self> {
         let server = Server::new(&KIND, access, PATIENCE)?;
-        let is_valid = |tenant: &str| !tenant.is_empty() && tenant.bytes().all(|byte| byte.is_ascii_graphic());
-        ensure!(server.parameter("tenant").is_none_or(is_valid), "Pyroscope's tenant must be a word in ASCII");
+        let is_valid =
+            |tenant: &str| !tenant.is_empty() && tenant.bytes().all(|byte| byte.is_ascii_graphic());
+        ensure!(
+            server.parameter("tenant").is_none_or(is_valid),
+            "Pyroscope's tenant must be a word in ASCII"
+        );
         Ok(Self { server, unsent: None, refusal: None })
     }
 }
@@ -93,10 +102,17 @@ impl Destination for Pyroscope {
         let mut headers = vec![("Content-Type", "application/proto"), ("Connect-Protocol-Version", "1")];
         headers.extend(self.server.parameter("tenant").map(|tenant| ("X-Scope-OrgID", tenant)));
         while let Some(body) = requests.last() {
-            let request = Request { path: "push.v1.PusherService/Push", headers: &headers, body, ..Request::default() };
+            let request =
+                Request { path: "push.v1.PusherService/Push", headers: &headers, body, ..Request::default() };
             match self.server.post(request, MAX_ANSWER_BYTES) {
                 // Such as a profile from before its window. A proxy's 400 is no verdict on the profile.
-                Err(error) if error.downcast_ref().is_some_and(|refusal: &Refusal| refusal.status == 400 && refusal.text.contains("invalid_argument")) => self.refusal = Some(error),
+                Err(error)
+                    if error.downcast_ref().is_some_and(|refusal: &Refusal| {
+                        refusal.status == 400 && refusal.text.contains("invalid_argument")
+                    }) =>
+                {
+                    self.refusal = Some(error)
+                }
                 answer => _ = answer?,
             }
             requests.pop();
@@ -126,7 +142,10 @@ fn requests(batch: &Batch) -> Vec<Vec<u8>> {
                 FULL_REQUEST_BYTES.saturating_sub(profile.len())
             });
             let series = &mut requests.last_mut().expect("there is no room before the first").series;
-            let mut new = Series { labels: labels.clone(), samples: vec![RawProfile { gzip: gzip(&profile), id: String::new() }] };
+            let mut new = Series {
+                labels: labels.clone(),
+                samples: vec![RawProfile { gzip: gzip(&profile), id: String::new() }],
+            };
             new.samples[0].id = uuid(batch.id, content_id(&new.encode_to_vec()));
             series.push(new);
         }
@@ -140,11 +159,14 @@ fn encode(batch: &Batch, event: &str, is_time: bool, sums: &[(PathId, Weight)], 
     sums.iter().for_each(|&(_, weight)| total += weight);
     // Pyroscope may drop a profile that has the labels and the millisecond of another.
     let start = batch.start + Duration::from_millis(profiles.len() as u64);
-    let heading = Heading { event, is_time, start, duration: batch.duration, period: total.period / total.samples };
+    let heading =
+        Heading { event, is_time, start, duration: batch.duration, period: total.period / total.samples };
     let profile = (sums.len() <= MAX_STACKS).then(|| pprof::encode_sums(&batch.profile, sums, heading));
     match profile.filter(|profile| profile.len() <= FULL_REQUEST_BYTES || sums.len() == 1) {
         Some(profile) => profiles.push(profile),
-        None => sums.chunks(sums.len().div_ceil(2)).for_each(|half| encode(batch, event, is_time, half, profiles)),
+        None => {
+            sums.chunks(sums.len().div_ceil(2)).for_each(|half| encode(batch, event, is_time, half, profiles))
+        }
     }
 }
 
@@ -162,7 +184,8 @@ fn series_labels(name: String, labels: &Labels) -> Vec<Label> {
     let mut all: BTreeMap<_, _> = labels.iter().map(|(name, value)| (name.clone(), cut(value))).collect();
     // The unit of a container or a login is a scope, whose name changes each time.
     let service = all.get(own::UNIT).and_then(|unit| unit.strip_suffix(".service"));
-    let service = service.or_else(|| all.get(own::EXE).map(|path| base_name(path))).filter(|name| !name.is_empty());
+    let service =
+        service.or_else(|| all.get(own::EXE).map(|path| base_name(path))).filter(|name| !name.is_empty());
     let service = service.unwrap_or("kernel").to_owned();
     all.entry("service_name".to_owned()).or_insert(service);
     all.insert("__name__".to_owned(), name);
@@ -215,7 +238,9 @@ mod tests {
         let (mut stacks, mut times, mut ids) = (0, BTreeSet::new(), BTreeSet::new());
         for request in requests(&batch) {
             let mut unpacked = 0;
-            for raw in PushRequest::decode(&*request).unwrap().series.into_iter().flat_map(|series| series.samples) {
+            for raw in
+                PushRequest::decode(&*request).unwrap().series.into_iter().flat_map(|series| series.samples)
+            {
                 let mut bytes = Vec::new();
                 unpacked += flate2::read::GzDecoder::new(&*raw.gzip).read_to_end(&mut bytes).unwrap();
                 let Outline { samples, time } = Outline::decode(&*bytes).unwrap();
@@ -231,7 +256,11 @@ mod tests {
     fn the_service_is_the_users_or_the_unit_or_the_program() {
         let service = |labels: &[(&str, &str)]| {
             let labels = labels.iter().map(|&(name, value)| (name.to_owned(), value.to_owned())).collect();
-            series_labels("x".into(), &labels).into_iter().find(|label| label.name == "service_name").unwrap().value
+            series_labels("x".into(), &labels)
+                .into_iter()
+                .find(|label| label.name == "service_name")
+                .unwrap()
+                .value
         };
         assert_eq!(service(&[("service_name", "mine"), ("unit", "db.service")]), "mine");
         assert_eq!(service(&[("exe", "/bin/postgres"), ("unit", "db.service")]), "db");

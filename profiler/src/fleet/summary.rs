@@ -83,7 +83,12 @@ impl Summary {
         let by_event = || self.sums.chunk_by(|a, b| a.event == b.event).enumerate();
         let events: Vec<_> = by_event().map(|(index, sums)| event(index, &sums[0].event)).collect();
         let output = Output::in_memory()?;
-        let mut writer = Writer::create(output.file()?, false, Features { hostname: Some(String::new()), ..Features::default() }.stored(&events), None)?;
+        let mut writer = Writer::create(
+            output.file()?,
+            false,
+            Features { hostname: Some(String::new()), ..Features::default() }.stored(&events),
+            None,
+        )?;
 
         let (mut records, origin) = (Vec::new(), Origin { time: self.start, ..Origin::default() });
         let addresses = Addresses::lay_out(&self.frames, &origin, &mut records);
@@ -91,9 +96,13 @@ impl Summary {
         for (event, sums) in by_event() {
             // The server knows threads only by name, so one with the id 0 takes each name in turn.
             for sums in sums.chunk_by(|a, b| a.thread == b.thread) {
-                Record::Comm { pid: 0, tid: 0, name: cut(&sums[0].thread, MAX_TEXT_BYTES), exec: false }.write(&origin, &mut records);
+                Record::Comm { pid: 0, tid: 0, name: cut(&sums[0].thread, MAX_TEXT_BYTES), exec: false }
+                    .write(&origin, &mut records);
                 for Sum { stack, weight, .. } in sums {
-                    let (end, frames) = self.stacks.get(stack).map_or((End::Unchecked, &[][..]), |(end, frames)| (*end, frames));
+                    let (end, frames) = self
+                        .stacks
+                        .get(stack)
+                        .map_or((End::Unchecked, &[][..]), |(end, frames)| (*end, frames));
                     let is_complete = addresses.chain(frames, &mut chain);
                     all = all.saturating_add(weight.samples);
                     incomplete = incomplete.saturating_add(if is_complete { 0 } else { weight.samples });
@@ -117,7 +126,11 @@ impl Summary {
         writer.add(&records).and_then(|()| writer.flush())?;
         writer.finish(&Features::default())?;
         if incomplete > 0 {
-            log::warn!("the server lacks the stacks or frames of {} ({}), shown as {UNKNOWN}: their tables must keep rows longer than the samples' does", count(incomplete, "sample"), share(incomplete, all));
+            log::warn!(
+                "the server lacks the stacks or frames of {} ({}), shown as {UNKNOWN}: their tables must keep rows longer than the samples' does",
+                count(incomplete, "sample"),
+                share(incomplete, all)
+            );
         }
         output.into_file()
     }
@@ -125,7 +138,13 @@ impl Summary {
 
 impl Sum {
     fn order(&self) -> impl Ord {
-        (is_wait(&self.event), self.event == WAKER_EVENT || self.event == HOLD_EVENT, &self.event, &self.thread, self.stack)
+        (
+            is_wait(&self.event),
+            self.event == WAKER_EVENT || self.event == HOLD_EVENT,
+            &self.event,
+            &self.thread,
+            self.stack,
+        )
     }
 }
 
@@ -134,7 +153,8 @@ fn is_wait(event: &str) -> bool {
 }
 
 fn event(index: usize, name: &str) -> Event {
-    let is_time = is_wait(name) || ["cpu-clock", "task-clock", WALL_EVENT].iter().any(|clock| name.starts_with(clock));
+    let is_time =
+        is_wait(name) || ["cpu-clock", "task-clock", WALL_EVENT].iter().any(|clock| name.starts_with(clock));
     let attr = Attr {
         kind: if is_time { PERF_TYPE_SOFTWARE } else { PERF_TYPE_RAW },
         config: PERF_COUNT_SW_TASK_CLOCK.into(),
@@ -190,7 +210,8 @@ impl Addresses {
             machine.apply(origin.time, &record);
             record.write(origin, records);
             let space = if in_kernel { Some(&machine.kernel) } else { machine.space(pid) };
-            let first = space.and_then(|space| space.find(start)).map_or(0, |mapping| mapping.offset_of(start));
+            let first =
+                space.and_then(|space| space.find(start)).map_or(0, |mapping| mapping.offset_of(start));
 
             let mut names = Vec::new();
             for (place, (name, id)) in (0..).step_by(FUNCTION_BYTES as usize).zip(functions) {
@@ -199,10 +220,16 @@ impl Addresses {
                     None => addresses.unknown = start + place + 1,
                 }
                 // A function without a symbol is named by its file and its address.
-                let name = name.strip_prefix(short_name).filter(|rest| rest.starts_with("+0x")).unwrap_or(name);
-                names.push(NamedRange { start: first + place, size: FUNCTION_BYTES, name: cut(name, MAX_NAME_BYTES).into() });
+                let name =
+                    name.strip_prefix(short_name).filter(|rest| rest.starts_with("+0x")).unwrap_or(name);
+                names.push(NamedRange {
+                    start: first + place,
+                    size: FUNCTION_BYTES,
+                    name: cut(name, MAX_NAME_BYTES).into(),
+                });
             }
-            Record::Extension(Extension::Names { path, file: FileId::Unknown, functions: names }).write(origin, records);
+            Record::Extension(Extension::Names { path, file: FileId::Unknown, functions: names })
+                .write(origin, records);
         }
         addresses
     }

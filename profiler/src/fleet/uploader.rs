@@ -76,8 +76,14 @@ impl Uploads {
         let start = |destination: Box<dyn Destination>| {
             let name = destination.name();
             let folder = File::open(path)?;
-let queue = Queue::open(path, name, &Name::all_in(&folder)?);
-            let state = State { queue, current: None, counters: Counters::default(), is_stopping: false, has_stopped: false };
+            let queue = Queue::open(path, name, &Name::all_in(&folder)?);
+            let state = State {
+                queue,
+                current: None,
+                counters: Counters::default(),
+                is_stopping: false,
+                has_stopped: false,
+            };
             let lane = Arc::new(Lane { name, state: state.into(), changed: Condvar::new() });
             let sender = Sender { lane: lane.clone(), destination, folder, interval, batch: None };
             std::thread::Builder::new().name("upload".to_owned()).spawn(|| sender.run())?;
@@ -141,7 +147,11 @@ impl Lane {
             let deleted = state.counters.deleted_unsent;
             drop(state);
             if deleted.is_power_of_two() {
-                log::warn!("{} so far deleted before {} had it: let the folder keep more", count(deleted, "recording"), self.name);
+                log::warn!(
+                    "{} so far deleted before {} had it: let the folder keep more",
+                    count(deleted, "recording"),
+                    self.name
+                );
             }
         }
     }
@@ -182,7 +192,9 @@ impl Sender {
                 continue;
             };
             match self.attempt(recording) {
-                Ok(()) if std::mem::take(&mut failures) > 0 => log::warn!("sending to {} again", self.destination),
+                Ok(()) if std::mem::take(&mut failures) > 0 => {
+                    log::warn!("sending to {} again", self.destination)
+                }
                 Ok(()) => {}
                 Err(error) => {
                     let level = if failures == 0 { log::Level::Warn } else { log::Level::Info };
@@ -208,13 +220,19 @@ impl Sender {
                     return Ok(());
                 }
                 // It may open later, once descriptors or memory are free.
-                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) => return Err(error.into()),
+                Err(error)
+                    if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM)) =>
+                {
+                    return Err(error.into());
+                }
                 file => file.map_err(Into::into).and_then(|file| Batch::read(file, recording)),
             },
         };
         let delivery = match batch.map(|batch| (self.destination.send(&batch), batch)) {
             Ok((Ok(delivery), _)) => delivery,
-            Ok((Err(error), batch)) if error.downcast_ref::<Refusal>().is_none_or(|refusal| refusal.status != TOO_LARGE) => {
+            Ok((Err(error), batch))
+                if error.downcast_ref::<Refusal>().is_none_or(|refusal| refusal.status != TOO_LARGE) =>
+            {
                 self.batch = Some((recording, batch));
                 return Err(error);
             }
@@ -235,7 +253,11 @@ impl Sender {
                 drop(state);
                 let level = if refused.is_power_of_two() { log::Level::Warn } else { log::Level::Info };
                 let so_far = count(refused, "recording");
-                log::log!(level, "gave up sending {recording} to {} ({so_far} so far): {error:#}", self.destination);
+                log::log!(
+                    level,
+                    "gave up sending {recording} to {} ({so_far} so far): {error:#}",
+                    self.destination
+                );
             }
         }
         Ok(())

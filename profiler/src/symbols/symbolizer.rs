@@ -31,7 +31,8 @@ pub struct Detail {
 }
 
 impl Detail {
-    pub const ONLY_EMBEDDED: Self = Self { inlined: false, lines: false, mangled: false, only_embedded: true };
+    pub const ONLY_EMBEDDED: Self =
+        Self { inlined: false, lines: false, mangled: false, only_embedded: true };
 }
 
 pub struct Symbolizer {

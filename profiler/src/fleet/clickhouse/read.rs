@@ -43,11 +43,22 @@ pub fn read(access: Access, slice: &Slice) -> Result<Input> {
 
 fn summarize(server: &Server, query: &Slice) -> Result<Summary> {
     let sums: Vec<SumRow> = select(server, &sums_statement(query))?;
-    ensure!(!sums.is_empty(), "it has no samples with those labels whose minute starts in that range: widen --since, --until or --where");
+    ensure!(
+        !sums.is_empty(),
+        "it has no samples with those labels whose minute starts in that range: widen --since, --until or --where"
+    );
     let stacks: Vec<StackRow> = look_up(server, STACKS, sums.iter().map(|sum| sum.stack))?;
-    let frames: Vec<FrameRow> = look_up(server, FRAMES, stacks.iter().flat_map(|stack| stack.frames.iter().copied()))?;
-    let sum = |SumRow { event, thread, stack, count, weight }| Sum { event, thread, stack, weight: Weight { period: weight, samples: count } };
-    let stack = |StackRow { id, ending, frames, .. }| (id, (End::from_number(ending).unwrap_or(End::Unchecked), frames));
+    let frames: Vec<FrameRow> =
+        look_up(server, FRAMES, stacks.iter().flat_map(|stack| stack.frames.iter().copied()))?;
+    let sum = |SumRow { event, thread, stack, count, weight }| Sum {
+        event,
+        thread,
+        stack,
+        weight: Weight { period: weight, samples: count },
+    };
+    let stack = |StackRow { id, ending, frames, .. }| {
+        (id, (End::from_number(ending).unwrap_or(End::Unchecked), frames))
+    };
     let frame = |FrameRow { id, kind, file, name, .. }| (id, Frame { kind, file, name });
     Ok(Summary {
         start: query.since.unwrap_or(0),
@@ -60,7 +71,8 @@ fn summarize(server: &Server, query: &Slice) -> Result<Summary> {
 /// Repeats of a row are alike in all that PREWHERE tests, so it may come before FINAL.
 fn sums_statement(slice: &Slice) -> String {
     let ends = [(">=", slice.since), ("<", slice.until)].into_iter();
-    let mut conditions: Vec<_> = ends.filter_map(|(sign, time)| Some(format!("time {sign} toDateTime({})", seconds(time?)))).collect();
+    let mut conditions: Vec<_> =
+        ends.filter_map(|(sign, time)| Some(format!("time {sign} toDateTime({})", seconds(time?)))).collect();
     let test = |Condition { label, value, .. }: &Condition| match literal(&format!("{label}={value}")) {
         start if value.is_empty() => format!("NOT arrayExists(label -> startsWith(label, {start}), labels)"),
         pair => format!("has(labels, {pair})"),
@@ -96,7 +108,10 @@ fn look_up<R: Row>(server: &Server, table: &str, ids: impl Iterator<Item = u64>)
     let mut rows = Vec::with_capacity(ids.len());
     for some in ids.chunks(IDS_A_QUERY) {
         let list = some.iter().map(u64::to_string).collect::<Vec<_>>().join(",");
-        rows.extend(select(server, &format!("SELECT {} FROM {table} WHERE id IN ({list}) LIMIT 1 BY id", R::COLUMNS))?);
+        rows.extend(select(
+            server,
+            &format!("SELECT {} FROM {table} WHERE id IN ({list}) LIMIT 1 BY id", R::COLUMNS),
+        )?);
     }
     Ok(rows)
 }

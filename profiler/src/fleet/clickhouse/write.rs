@@ -61,9 +61,18 @@ impl ClickHouse {
 
     fn store(&mut self, batch: &Batch) -> Result<()> {
         let Some(time) = batch.groups.keys().map(|group| group.time).next() else { return Ok(()) };
-        let is_current = |session: &Session| session.started.abs_diff(time) < RESEND_SECONDS && session.known.len() < MAX_KNOWN_IDS;
+        let is_current = |session: &Session| {
+            session.started.abs_diff(time) < RESEND_SECONDS && session.known.len() < MAX_KNOWN_IDS
+        };
         let mut session = self.session.take().filter(is_current).map_or_else(|| self.connect(time), Ok)?;
-        let mut encoder = Encoder { profile: &batch.profile, time, known: &mut session.known, frame_ids: HashMap::new(), frames: Vec::new(), stacks: Vec::new() };
+        let mut encoder = Encoder {
+            profile: &batch.profile,
+            time,
+            known: &mut session.known,
+            frame_ids: HashMap::new(),
+            frames: Vec::new(),
+            stacks: Vec::new(),
+        };
         let samples = encoder.samples(batch);
         self.insert::<FrameRow>(session.version, FRAMES, &encoder.frames)?;
         self.insert::<StackRow>(session.version, STACKS, &encoder.stacks)?;
@@ -87,7 +96,8 @@ impl ClickHouse {
 
     fn create_tables(&self) -> Result<()> {
         let mut statements = SCHEMA.split_terminator(";\n");
-        let created = statements.try_for_each(|statement| post(&self.server, &[], &[], statement.as_bytes()).map(drop));
+        let created =
+            statements.try_for_each(|statement| post(&self.server, &[], &[], statement.as_bytes()).map(drop));
         created.context("it lacks prof's tables, which `prof agent --clickhouse-schema` prints, and they could not be made")?;
         log::warn!("made prof's tables in {}", self.server);
         Ok(())
@@ -119,7 +129,8 @@ impl Encoder<'_> {
         let mut rows = Vec::new();
         for (group, stacks) in &batch.groups {
             // In order, so that the same stacks in the next row compress to little.
-            let mut sums: Vec<_> = stacks.iter().map(|(&stack, &weight)| (self.stack(stack), weight)).collect();
+            let mut sums: Vec<_> =
+                stacks.iter().map(|(&stack, &weight)| (self.stack(stack), weight)).collect();
             sums.sort_unstable();
             let row = SamplesRow {
                 time: group.time,

@@ -115,7 +115,11 @@ fn prune(profile: &NamedProfile, min_share: f64) -> Pruned {
         false => is_kept(all.caller(path)).then_some(profile.frames.len() as u32),
     });
     let samples = profile.series.iter().flat_map(|series| &series.samples);
-    Pruned { paths, ids, merged_samples: samples.filter(|sample| !is_kept(sample.path)).map(|sample| sample.samples).sum() }
+    Pruned {
+        paths,
+        ids,
+        merged_samples: samples.filter(|sample| !is_kept(sample.path)).map(|sample| sample.samples).sum(),
+    }
 }
 
 fn merging_note(profile: &NamedProfile, merged: u64, resolution: Resolution) -> String {
