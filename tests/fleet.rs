@@ -210,7 +210,6 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
     host.drain("d", &["clickhouse"]);
     assert_has(&host.text("d.log"), "made prof's tables");
 
-    let chain = host.path("chain").canonicalize().unwrap().display().to_string();
     for flags in [
         "--since 1h",
         "--since 1h -e offcpu-time",
@@ -218,7 +217,7 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
         &format!("--until {middle}"),
         r#"--where "note=$(cat label)""#,
         "--where note= --where release=1 --where release=2",
-        &format!("--where release!=2 --where exe={chain}"),
+        "--where release!=2 --where exe=chain",
     ] {
         assert_eq!(host.folded(&url, flags), host.folded("d", flags), "{flags}");
     }
@@ -260,7 +259,7 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
     assert_has(&picture, &format!("{} samples of cpu-clock", periods.len()));
     let manual =
         include_str!("../docs/fleet.md").split("```sql").nth(1).unwrap().split("```").next().unwrap();
-    assert!(sql(manual).starts_with(&format!("exe={chain}\t")));
+    assert!(sql(manual).starts_with("exe=chain\t"));
 
     // Each of the two runs has sent a stack once, however many of its recordings had it.
     let sent: u64 = host
@@ -407,9 +406,8 @@ fn pyroscope_gets_profiles_over_tls_that_is_verified_with_secrets_that_are_not_s
             (&"team-a".into(), &ODD_LABEL.into(), 1)
         );
     }
-    let chain = host.path("chain").canonicalize().unwrap().display().to_string();
-    let folded = host.folded("d", &format!("--where exe={chain}"));
-    let top = host.pprof(&[("__name__", "process_cpu"), ("exe", &chain)], "-top");
+    let folded = host.folded("d", "--where exe=chain");
+    let top = host.pprof(&[("__name__", "process_cpu"), ("service_name", "chain")], "-top");
     assert_has(&top, "Type: cpu\n");
     assert_has(&top, &format!("100% of {}ns total", folded.values().sum::<u64>()));
     let heavy: u64 =
