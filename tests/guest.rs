@@ -1,5 +1,6 @@
 //! What needs a machine of its own: whole-machine targets, modules and sysctls. `cargo xtask guest` runs these.
 
+use crate::agent::{self, as_nobody_with, capabilities};
 use crate::locks::{expect_mmap_lock, locks, with_programs};
 use crate::support::{Sandbox, assert_has};
 
@@ -71,6 +72,31 @@ fn the_whole_machine_is_recorded_even_with_a_cpu_offline() {
         .expect("at most 0 samples of thread swapper have the stack: * ...");
     assert_eq!(samples.with_kernel_frame("[unknown] ([kernel.kallsyms])"), 0);
     assert_has(&String::from_utf8(sandbox.read("refusal")).unwrap(), "CPU 1 is offline");
+}
+
+#[test]
+#[ignore = "for a guest"]
+fn the_agent_has_the_whole_machine_through_a_cpus_absence_and_a_step_of_the_clock() {
+    let sandbox = guest();
+    let output = sandbox.ok(&format!(
+        r#". $PROGRAMS/agent.sh; cp chain back; cp $PROF prof; install -d -o 65534 own; online=/sys/devices/system/cpu/cpu1/online
+        trap 'echo 1 >$online' EXIT; echo 0 >$online
+        XDG_CACHE_HOME=$PWD/own {} ./prof agent --dir own/d -F 99 --max-cpu 100 2>log & agent=$!
+        await 'grep -qs "recording into" log'; ./chain 500
+        echo 1 >$online; await 'grep -q "sampling 4 CPUs" log'
+        date -s '-1 day' >/dev/null; trap 'date -s "+1 day" >/dev/null' EXIT; await 'grep -q "clock has moved" log'
+        taskset -c 1 ./back 500; stop; ls own/d"#,
+        as_nobody_with(&capabilities())
+    ));
+    assert_has(&output.stderr, "its BPF program");
+    // The last name has the earliest time.
+    let times: Vec<_> = output.stdout.lines().map(|name| name.split_once('-').unwrap().1).collect();
+    assert!(times[times.len() - 1] < times[0], "{}", output.stdout);
+    for (range, present, absent) in [("--since 12h", "chain", "back"), ("--until 12h", "back", "chain")] {
+        let samples = sandbox.samples(&format!("-i own/d {range} --comms chain,back"));
+        samples.expect(&format!("at least 5 samples of thread {present} {}", agent::WHOLE));
+        samples.expect(&format!("at most 0 samples of thread {absent}"));
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod agent;
 mod annotate;
 mod browser;
 mod cases;

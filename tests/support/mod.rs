@@ -1,5 +1,6 @@
 //! A folder to work in, a shell to run prof from, and ways to read what it prints.
 
+pub mod cgroup;
 pub mod fixture;
 pub mod samples;
 pub mod terminal;

@@ -39,6 +39,9 @@ enum Task {
     Bench {
         /// Only these, as docs/performance.md names them
         sections: Vec<String>,
+        /// The length of the section `soak`, which runs only if it is named
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+        minutes: u32,
     },
     /// Build target/dist/prof, which is fully static
     Dist,
@@ -60,7 +63,7 @@ fn main() -> Result<()> {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }
         Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
-        Task::Bench { sections } => bench::run(&sh, &sections),
+        Task::Bench { sections, minutes } => bench::run(&sh, &sections, minutes),
         Task::Dist => dist::build(&sh).map(|program| println!("{}", program.display())),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
     }

@@ -85,9 +85,10 @@ impl MemoryBudget {
         let may_evict = self.last_eviction.is_none_or(|then| then.elapsed() > EVICTION_INTERVAL);
         for spares_sampled in [true, false] {
             if may_evict && resident + hidden > self.max_bytes {
-                self.evictions += recorder.evict(spares_sampled);
+                let files = recorder.evict(spares_sampled);
                 self.release();
-                (resident, self.last_eviction) = (self.floor, Some(Instant::now()));
+                (resident, self.evictions) = (self.floor, self.evictions + files);
+                self.last_eviction = (files > 0).then(Instant::now).or(self.last_eviction);
             }
         }
         self.used = resident + hidden;

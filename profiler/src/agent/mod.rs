@@ -30,10 +30,11 @@ use crate::perfdata::features::Features;
 use crate::record::Plan;
 use crate::text::printable_path;
 
-/// The rings are drained after so many periods of sampling, and no more often than this.
-const PERIODS_A_DRAIN: u32 = 5;
-const DRAIN_INTERVAL: std::ops::RangeInclusive<Duration> =
-    Duration::from_millis(10)..=Duration::from_millis(300);
+/// The rings are drained after about so many samples of a busy machine, within the two limits of each kind.
+/// With few CPUs waking up is much of the cost, and with many their rings are small.
+const SAMPLES_A_DRAIN: usize = 16;
+const PERIODS_A_DRAIN: [usize; 2] = [2, 8];
+const DRAIN_INTERVAL: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(450)];
 
 pub struct Settings {
     /// A clock with a fixed period.
@@ -74,7 +75,8 @@ pub fn run(settings: Settings) -> Result<()> {
     shelf.tidy();
 
     let (period, mut budget) = (spec.attr.sample_period, MemoryBudget::new(max_memory));
-    let drain_interval = Duration::from_nanos(period) * PERIODS_A_DRAIN;
+    let periods = (SAMPLES_A_DRAIN / kernel::cpu_count()).clamp(PERIODS_A_DRAIN[0], PERIODS_A_DRAIN[1]);
+    let drain_interval = Duration::from_nanos(period * periods as u64);
     let options = SessionOptions {
         specs: vec![spec],
         tracing: tracing.clone(),
@@ -84,7 +86,7 @@ pub fn run(settings: Settings) -> Result<()> {
         ring_bytes: None,
         use_bpf: true,
         frugality: Some(Frugality {
-            drain_interval: drain_interval.clamp(*DRAIN_INTERVAL.start(), *DRAIN_INTERVAL.end()),
+            drain_interval: drain_interval.clamp(DRAIN_INTERVAL[0], DRAIN_INTERVAL[1]),
             all_rings_bytes: budget.for_rings(),
         }),
     };

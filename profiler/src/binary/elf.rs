@@ -40,6 +40,8 @@ pub struct Elf {
     /// `None` for an image from memory.
     pub metadata: Option<Metadata>,
     pub build_id: Option<BuildId>,
+    /// Where that lies in `bytes`.
+    build_id_at: usize,
     code: Vec<Segment>,
     /// For a kernel module, whose sections all claim address zero: by section index.
     section_addresses: Vec<u64>,
@@ -74,11 +76,13 @@ impl Elf {
                 && segment.address().checked_add(size).is_some();
             (is_code && fits).then_some(Segment { offset, address: segment.address(), size })
         });
+        let id = object.build_id().ok().flatten();
         Ok(Self {
             root: Root::Own,
             path: PathBuf::new(),
             metadata: None,
-            build_id: object.build_id().ok().flatten().and_then(BuildId::new),
+            build_id: id.and_then(BuildId::new),
+            build_id_at: id.map_or(0, |id| id.as_ptr().addr() - bytes.as_ptr().addr()),
             code: code.collect(),
             section_addresses: if object.kind() == ObjectKind::Relocatable {
                 lay_out_module(&object)
@@ -106,6 +110,13 @@ impl Elf {
         let now = self.root.outer_path(&self.path).metadata().ok();
         now.zip(self.metadata.as_ref())
             .is_none_or(|(now, then)| now.ino() != then.ino() || stamp(&now) == stamp(then))
+    }
+
+    /// The same for a check at each `mmap`. It may pass a file that is only partly there.
+    #[inline]
+    pub fn seems_current(&self) -> bool {
+        self.build_id
+            .map_or_else(|| self.is_current(), |id| self.bytes[self.build_id_at..].starts_with(id.as_bytes()))
     }
 
     /// Whether the bytes are still those that were opened: writing over a file shows through its mapping.

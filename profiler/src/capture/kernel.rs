@@ -47,6 +47,10 @@ fn is_unmended(version: &str) -> bool {
     matches!(numbers[..], [5, 19, ..] | [6, 0 | 2 | 3, ..] | [6, 1, 0..39])
 }
 
+pub fn cpu_count() -> usize {
+    Sysfs::get().cpus("online").len().max(1)
+}
+
 pub fn has_proc() -> bool {
     std::path::Path::new("/proc/self/maps").exists()
 }

@@ -146,7 +146,7 @@ impl Session {
         let options = BpfOptions {
             cpus: &cpus,
             ring_bytes: ring_bytes.unwrap_or(if traces || hooks.is_some() {
-                4 * share
+                (4 * share).min(frugal_share.max(BPF_RING_BYTES))
             } else {
                 share.min(BPF_RING_BYTES)
             }),

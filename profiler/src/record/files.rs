@@ -93,7 +93,7 @@ impl Files {
             mmap.path = mmap.path.strip_suffix(b" (deleted)").unwrap_or(mmap.path);
         }
         let key = (mmap.path.into(), mmap.file);
-        let (id, file) = match self.opened.get(&key).filter(|(_, file)| file.elf.is_current()) {
+        let (id, file) = match self.opened.get(&key).filter(|(_, file)| file.elf.seems_current()) {
             Some(known) => known.clone(),
             None => {
                 let elf = if is_vdso { own_vdso() } else { open_file(mmap, time, machine) };

@@ -1,5 +1,6 @@
 //! Measures prof beside perf, and prints the table of docs/performance.md.
 
+mod agent;
 mod files;
 mod measure;
 mod pictures;
@@ -21,6 +22,8 @@ const PACKAGES: &[&str] =
 const PERF: usize = 0;
 const PROF: usize = 1;
 
+const SOAK: &str = "soak";
+
 type Section = fn(&Bench) -> Result<()>;
 
 const SECTIONS: &[(&str, Section)] = &[
@@ -35,12 +38,15 @@ const SECTIONS: &[(&str, Section)] = &[
     ("large-dwarf", reading::large_dwarf),
     ("files", files::files),
     ("terminal", terminal::terminal),
+    ("agent", agent::cost),
+    (SOAK, agent::soak),
 ];
 
 struct Bench {
     /// In a folder of its own, which is also the home of both tools' caches.
     sh: Shell,
     prof: PathBuf,
+    soak_minutes: u32,
 }
 
 /// What the ratio of perf's figure to prof's should be at least.
@@ -52,7 +58,7 @@ enum Goal {
     None,
 }
 
-pub fn run(sh: &Shell, chosen: &[String]) -> Result<()> {
+pub fn run(sh: &Shell, chosen: &[String], soak_minutes: u32) -> Result<()> {
     let names: Vec<_> = SECTIONS.iter().map(|&(name, _)| name).collect();
     ensure!(
         chosen.iter().all(|name| names.contains(&name.as_str())),
@@ -61,8 +67,13 @@ pub fn run(sh: &Shell, chosen: &[String]) -> Result<()> {
     );
     ensure!(packages::is_root(), "the benchmark needs root");
     packages::install(sh, PACKAGES)?;
-    cmd!(sh, "cargo build --release --package profiler").run()?;
-    let bench = Bench { sh: Shell::new()?, prof: root().join("target/release/prof") };
+    let build = || {
+        cmd!(sh, "cargo build --release --package profiler")
+            .run()
+            .map(|()| root().join("target/release/prof"))
+    };
+    let prof = sh.var_os("PROF").map_or_else(build, |prof| Ok(prof.into()))?;
+    let bench = Bench { sh: Shell::new()?, prof, soak_minutes };
     let folder = bench.sh.create_dir(root().join("target/bench"))?;
     bench.sh.change_dir(&folder);
     bench.sh.set_var("HOME", &folder);
@@ -76,7 +87,9 @@ pub fn run(sh: &Shell, chosen: &[String]) -> Result<()> {
     );
     SECTIONS
         .iter()
-        .filter(|(name, _)| chosen.is_empty() || chosen.iter().any(|chosen| chosen == name))
+        .filter(|(name, _)| {
+            (chosen.is_empty() && *name != SOAK) || chosen.iter().any(|chosen| chosen == name)
+        })
         .try_for_each(|(_, section)| section(&bench))
 }
 
