@@ -234,6 +234,10 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
             let mut lines = Vec::from_iter(
                 text.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")),
             );
+            // Code without a symbol has its address only in the folder.
+            lines.retain(|line| {
+                line.contains("amples") || ["spin", "heavy", "light"].iter().any(|name| line.ends_with(name))
+            });
             lines.sort();
             lines
         });

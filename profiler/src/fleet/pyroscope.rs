@@ -18,7 +18,6 @@ use crate::analysis::paths::PathId;
 use crate::export::pprof::{self, Heading};
 use crate::labels::{Labels, own};
 use crate::perfdata::payload::OFF_CPU_EVENT;
-use crate::text::base_name;
 
 const KIND: Kind = Kind {
     name: "Pyroscope",
@@ -184,9 +183,7 @@ fn series_labels(name: String, labels: &Labels) -> Vec<Label> {
     let mut all: BTreeMap<_, _> = labels.iter().map(|(name, value)| (name.clone(), cut(value))).collect();
     // The unit of a container or a login is a scope, whose name changes each time.
     let service = all.get(own::UNIT).and_then(|unit| unit.strip_suffix(".service"));
-    let service =
-        service.or_else(|| all.get(own::EXE).map(|path| base_name(path))).filter(|name| !name.is_empty());
-    let service = service.unwrap_or("kernel").to_owned();
+    let service = service.or(all.get(own::EXE).map(String::as_str)).unwrap_or("kernel").to_owned();
     all.entry("service_name".to_owned()).or_insert(service);
     all.insert("__name__".to_owned(), name);
     all.into_iter().map(|(name, value)| Label { name, value }).collect()
@@ -263,8 +260,8 @@ mod tests {
                 .value
         };
         assert_eq!(service(&[("service_name", "mine"), ("unit", "db.service")]), "mine");
-        assert_eq!(service(&[("exe", "/bin/postgres"), ("unit", "db.service")]), "db");
-        assert_eq!(service(&[("exe", "/bin/postgres"), ("unit", "session-3.scope")]), "postgres");
+        assert_eq!(service(&[("exe", "postgres"), ("unit", "db.service")]), "db");
+        assert_eq!(service(&[("exe", "postgres"), ("unit", "session-3.scope")]), "postgres");
         assert_eq!(service(&[]), "kernel");
     }
 }

@@ -22,8 +22,8 @@ const MEASURED: Duration = Duration::from_secs(120);
 const FAST_HZ: &str = "1140";
 
 /// workloads/host.sh, in a cgroup of its own.
-struct Load {
-    cgroup: PathBuf,
+pub struct Load {
+    pub cgroup: PathBuf,
     shell: Child,
     _folder: tempfile::TempDir,
 }
@@ -33,14 +33,14 @@ struct Agent {
     address: String,
 }
 
-fn wait_for(what: &str, mut is_done: impl FnMut() -> bool) -> Result<()> {
+pub fn wait_for(what: &str, mut is_done: impl FnMut() -> bool) -> Result<()> {
     let found = (0..1200).inspect(|_| sleep(Duration::from_millis(100))).any(|_| is_done());
     ensure!(found, "{what} has not happened in two minutes");
     Ok(())
 }
 
 impl Load {
-    fn start(bench: &Bench) -> Result<Self> {
+    pub fn start(bench: &Bench) -> Result<Self> {
         packages::install(&bench.sh, &["postgresql", "python3"])?;
         let mounts = fs::read_to_string("/proc/self/mounts")?;
         let root = mounts.lines().find_map(|line| line.split_once(" cgroup2 ")?.0.split(' ').nth(1));
@@ -118,7 +118,7 @@ fn value_after(text: &str, key: &str) -> Option<f64> {
     text.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next()?.parse().ok())
 }
 
-fn own_row(what: &str, unit: &str, figure: f64, goal: Goal) {
+pub fn own_row(what: &str, unit: &str, figure: f64, goal: Goal) {
     print_row(what, unit, [None, Some(figure)], goal);
 }
 

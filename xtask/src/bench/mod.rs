@@ -2,6 +2,7 @@
 
 mod agent;
 mod files;
+mod fleet;
 mod measure;
 mod pictures;
 mod probing;
@@ -39,6 +40,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("files", files::files),
     ("terminal", terminal::terminal),
     ("agent", agent::cost),
+    ("fleet", fleet::sizes),
     (SOAK, agent::soak),
 ];
 
