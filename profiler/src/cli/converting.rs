@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
+use super::fleet::as_url;
 use super::reading::{Opened, Reading};
 use super::{Global, print};
 use crate::analysis::named::{NamedProfile, Series};
@@ -91,9 +92,8 @@ pub fn convert(
     let off_cpu = reading.sampling.off_cpu.then(|| OFF_CPU_EVENT.to_owned());
     let event = if records { off_cpu } else { reading.sampling.events.lists.pop().map(|list| list.text) };
     let source = if records { "Live recording".into() } else { printable_path(reading.input()) };
-    let title = reading.describe().unwrap_or_else(|| {
-        base_name(source.split("/?").next().unwrap_or_default().trim_end_matches('/')).to_owned()
-    });
+    let source = if as_url(Path::new(&*source)).is_some() { &source } else { base_name(&source) };
+    let title = reading.describe().unwrap_or_else(|| source.to_owned());
     let detail = Detail { inlined: reading.shows_inlined(), lines: with_lines, ..Detail::default() };
     let Opened { replay, status } = reading.open(global, records, detail, true)?;
     let ended = replay.metadata.modified.unwrap_or_else(SystemTime::now);
