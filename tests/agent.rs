@@ -45,7 +45,7 @@ impl Host {
 
     #[track_caller]
     fn expect_only_threads(&self, flags: &str, expected: &[&str]) {
-        let threads = self.ok(&format!("prof script -i d -G -F comm {flags} | sort -u")).stdout;
+        let threads = self.ok(&format!("prof script -i d -G -F comm {flags} | tr -d ' ' | sort -u")).stdout;
         assert_eq!(threads.split_whitespace().collect::<Vec<_>>(), expected, "{flags}");
     }
 }

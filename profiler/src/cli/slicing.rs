@@ -79,7 +79,7 @@ fn parse_when_at(text: &str, now: &Zoned) -> Option<When> {
     if text == "now" {
         Some(When::At(now.timestamp()))
     } else if let Some(seconds) = text.strip_prefix('@') {
-        Timestamp::strptime(if seconds.contains('.') { "%s%.f" } else { "%s" }, seconds).ok().map(When::At)
+        Timestamp::from_duration(format!("PT{seconds}S").parse().ok()?).ok().map(When::At)
     } else if let Ok(time) = text.parse() {
         Some(When::At(time))
     } else if let Some(day) = day {
@@ -119,5 +119,6 @@ fn times_are_local_and_a_time_of_day_is_the_last_such() {
     ] {
         assert_eq!(range(since, until).as_deref(), Some(utc), "{since} to {until}");
     }
+    assert_eq!(parse_when_at("@1.25", &now), Some(When::At(Timestamp::from_millisecond(1250).unwrap())));
     assert_eq!([range("1h", "2h"), range("12", "now"), range("25:00", "now")], [None, None, None]);
 }

@@ -196,9 +196,9 @@ impl Stream {
     /// Puts what the held frames need ahead of their samples, and waits for the kernel's symbols if it must.
     pub fn await_kernel(&mut self) {
         if let Some((origin, addresses)) = self.held.take() {
-            let mut later = std::mem::take(&mut self.records);
+            let later = std::mem::take(&mut self.records);
             self.add_kernel_names(&origin, &Vec::from_iter(addresses));
-            self.records.append(&mut later);
+            self.writer.add(&std::mem::replace(&mut self.records, later)).expect("records can be packed");
         }
     }
 
@@ -257,7 +257,10 @@ impl Stream {
     /// Puts all records so far in the file.
     pub fn flush(&mut self) -> io::Result<()> {
         self.reread.clear();
-        self.kernel.tick();
+        // An address that kallsyms does not have must not make an agent read that each second.
+        if !self.is_sparse() {
+            self.kernel.tick();
+        }
         if self.is_holding() {
             return Ok(());
         }
@@ -333,13 +336,14 @@ impl Stream {
             names,
             told,
             late,
-            kernel: _,
+            kernel,
             held: _,
             reread: _,
             chain: _,
             records: _,
             writer: _,
         } = self;
+        kernel.tick();
         files.retain(&used);
         uploads.iter_mut().for_each(|uploads| uploads.retain_tables(&used));
         cgroups.retain(|pid| machine.process(pid).is_some());

@@ -207,7 +207,7 @@ impl Waits {
     /// For a recording that another follows. Blocked time so far belongs to this one, while a wait for a lock
     /// stays whole, and goes into the recording in which it ends.
     pub fn end_recording(&mut self, stream: &mut Stream, time: u64) {
-        self.threads.retain(|&tid, _| snapshot::exists(tid));
+        self.threads.retain(|&tid, _| stream.machine.knows_thread(tid) || snapshot::exists(tid));
         for Wait { thread, .. } in self.threads.values_mut().flat_map(|thread| &mut thread.wait) {
             let Some([event, _]) = self.off_cpu_events else { break };
             let duration = time.saturating_sub(std::mem::replace(&mut thread.origin.time, time));
