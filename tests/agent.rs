@@ -72,7 +72,8 @@ fn samples_are_chosen_by_label_and_time_and_each_recording_stands_alone() {
     let host = Host::new();
     let (container, pod) = ("5a".repeat(32), "0b1c2d3e-0000-4111-8222-a1b2c3d4e5f6");
     let output = host.ok(&format!(
-        r#"cp chain early; cp chain late; cp chain brief; cp chain outside; ./outside 300 &
+        r#"cp chain early; cp chain brief; cp chain outside; ./outside 300 &
+        gcc $CFLAGS -pthread $(for name in spin heavy light work descend; do echo -D$name=late_$name; done) chain.c -o late
         printf 'freq = 499\n[label]\nenv = "test"\nzone = "a b"\n' >agent.toml; start --config agent.toml --label env=prod
         within web.service ./early 1500; date +@%s.%N >middle
         within kubepods/pod{pod}/{container} ./late 500
@@ -215,8 +216,8 @@ fn it_outlasts_a_full_disk_and_a_cgroup_that_is_made_anew() {
 fn waits_and_locks_are_summed_over_recordings_with_other_events() {
     needs!("root");
     let host = Host::new();
-    let output = host.ok("gcc $CFLAGS -pthread $PROGRAMS/locks.c -o locks; start -F 499; within a ./chain 300; stop
-        start --off-cpu --locks; within idle.service sleep 2.5 & within a ./locks mutex; within b ./locks mutex; wait $!; stop");
+    host.ok("gcc $CFLAGS -pthread $PROGRAMS/locks.c -o locks; start -F 499; within a ./chain 300; stop
+        start --off-cpu --locks; within idle.service sleep 2.5 & within a ./locks mutex 2>waited; within b ./locks mutex; wait $!; stop");
     host.expect_cpu_time("-e cpu-clock --where exe=chain", 300.0);
     let asleep = "-e offcpu-time --where unit=idle.service --where exe=sleep";
     assert!((2400.0..5000.0).contains(&host.milliseconds(asleep)), "{}", host.milliseconds(asleep));
@@ -227,7 +228,7 @@ fn waits_and_locks_are_summed_over_recordings_with_other_events() {
     assert!(parts.lines().filter(|count| *count != "0").count() >= 2, "{parts}");
 
     let all = locks(&host.ok("prof lock --json -i d --where cgroup=/$(basename $group)/a"));
-    let total = all[0]["total_ns"].as_f64().unwrap();
+    let (output, total) = (host.ok("cat waited >&2"), all[0]["total_ns"].as_f64().unwrap());
     assert!((total / output.number_before(" ns waited") - 1.0).abs() < 0.1, "{total}: {}", output.stderr);
     assert!(
         all[0]["type"] == "mutex" && time_under(&all[0], "holder", "slow_holder") > 0.5 * total,
