@@ -80,11 +80,12 @@ fn the_agent_has_the_whole_machine_through_a_cpus_absence_and_a_step_of_the_cloc
     let sandbox = guest();
     let output = sandbox.ok(&format!(
         r#". $PROGRAMS/agent.sh; cp chain back; cp $PROF prof; install -d -o 65534 own; online=/sys/devices/system/cpu/cpu1/online
-        trap 'echo 1 >$online' EXIT; echo 0 >$online
+        paranoid=/proc/sys/kernel/perf_event_paranoid; undo="echo 1 >$online; echo $(cat $paranoid) >$paranoid"
+        trap "$undo" EXIT; echo 0 >$online; echo 2 >$paranoid
         XDG_CACHE_HOME=$PWD/own {} ./prof agent --dir own/d -F 99 --max-cpu 100 2>log & agent=$!
         await 'grep -qs "recording into" log'; ./chain 500
         echo 1 >$online; await 'grep -q "sampling 4 CPUs" log'
-        date -s '-1 day' >/dev/null; trap 'date -s "+1 day" >/dev/null' EXIT; await 'grep -q "clock has moved" log'
+        date -s '-1 day' >/dev/null; trap "$undo; date -s '+1 day' >/dev/null" EXIT; await 'grep -q "clock has moved" log'
         taskset -c 1 ./back 500; stop; ls own/d"#,
         as_nobody_with(&capabilities())
     ));

@@ -10,6 +10,7 @@ within() {
 await() {
     for _ in $(seq 2400); do
         if eval "$1"; then return; fi
+        kill -0 "${agent:-$$}" || break
         sleep 0.05
     done
     echo "never: $1" >&2
