@@ -237,6 +237,21 @@ fn waits_and_locks_are_summed_over_recordings_with_other_events() {
     );
 }
 
+#[test]
+fn each_recording_names_pythons_functions_anew() {
+    needs!("root", "/usr/bin/python3");
+    let host = Host::new();
+    host.sandbox.write("busy.py", "def busy():\n    while True:\n        sum(range(1000))\n\nbusy()\n");
+    // The first recordings are removed, and with them the first mention of the function.
+    host.ok(r#"start -F 199; within a /usr/bin/python3 busy.py & await '(($(metric samples_total) > 100))'
+        written() { metric 'recording_events_total{what="written"}'; }
+        before=$(written); await '(($(written) > before))'; rm d/*.data
+        before=$(metric samples_total); await '(($(metric samples_total) > before + 50))'; stop"#);
+    host.sandbox
+        .samples("-i d")
+        .expect("at least 90% of samples have the stack: ... busy <module> ... _start");
+}
+
 /// The target is root's, and only root may read it. Its library has been deleted, as by an upgrade.
 #[test]
 fn the_units_capabilities_suffice_and_each_is_needed() {

@@ -4,6 +4,7 @@
 
 mod image;
 mod labels;
+mod python;
 mod space;
 
 use std::collections::VecDeque;
@@ -85,6 +86,9 @@ impl Machine {
                     let image = self.images.intern_generated_kernel_code(name, start);
                     self.kernel.insert(Mapping { start, end, file_offset: 0, image }, self.last_version);
                 }
+            }
+            Record::Extension(Extension::PythonFunction { number, file, name }) => {
+                self.images.add_python_function(number, file, name)
             }
             Record::BuildId(ref entry) => self.images.add_build_id(entry),
             Record::Extension(Extension::Beginning { ref labels, .. }) => {

@@ -7,6 +7,7 @@ mod kernel_code;
 mod names;
 mod output;
 mod plan;
+mod python;
 mod recorder;
 mod sparse;
 mod stacks;
