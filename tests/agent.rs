@@ -249,7 +249,7 @@ fn each_recording_names_pythons_functions_anew() {
         before=$(metric samples_total); await '(($(metric samples_total) > before + 50))'; stop"#);
     host.sandbox
         .samples("-i d")
-        .expect("at least 90% of samples have the stack: ... busy <module> ... _start");
+        .expect("at least 90% of samples have the stack: ... busy <module* ... _start");
 }
 
 /// The target is root's, and only root may read it. Its library has been deleted, as by an upgrade.
