@@ -22,6 +22,7 @@ mod perfdata;
 mod private_cache;
 mod probe;
 mod progress;
+mod python;
 mod quality;
 mod record;
 mod replay;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Kernel};
-use crate::{clickhouse, dist, ebpf, npm, packages};
+use crate::{clickhouse, dist, ebpf, npm, packages, pythons};
 
 /// The compilers that build the tests' programs, and the tools that serve as oracles.
 const PACKAGES: &[&str] = &[
@@ -29,6 +29,7 @@ const PACKAGES: &[&str] = &[
     "musl-tools",
     "openssl",
     "postgresql",
+    "procps",
     "python3",
     "python3-pip",
     "systemtap-sdt-dev",
@@ -47,6 +48,10 @@ pub fn test(sh: &Shell) -> Result<()> {
     {
         ensure!(!is_ci(), error);
         eprintln!("{error:#}\nThe tests that need them will be skipped.");
+    }
+    match pythons::install(sh) {
+        Ok(folder) => sh.set_var("PYTHONS", folder),
+        Err(error) => ensure!(!is_ci(), error),
     }
     // The tests run the file that users get.
     let prof = dist::build(sh)?;

@@ -13,6 +13,7 @@ use crate::binary::{Elf, Locator, Root, open_in_process, own_vdso, stamp};
 use crate::capture::kernel;
 use crate::machine::{Image, ImageId, Machine};
 use crate::perfdata::record::{FileId, Mmap};
+use crate::python::Build;
 use crate::symbols::{Functions, Variables};
 use crate::unwind::Table;
 
@@ -21,6 +22,7 @@ const ANCESTORS: usize = 4;
 
 pub struct MappedFile {
     pub elf: Elf,
+    pub python: Option<Build>,
     debug: OnceCell<Option<Elf>>,
     table: OnceCell<Option<Table>>,
     functions: OnceCell<Functions>,
@@ -29,7 +31,7 @@ pub struct MappedFile {
 
 impl MappedFile {
     fn new(elf: Elf) -> Rc<Self> {
-        let file = Self::with(elf, OnceCell::new());
+        let file = Self::with(Build::of(&elf), elf, OnceCell::new());
         // A container's root goes away with its process.
         if file.elf.root != Root::Own {
             file.debug();
@@ -37,13 +39,20 @@ impl MappedFile {
         Rc::new(file)
     }
 
-    fn with(elf: Elf, debug: OnceCell<Option<Elf>>) -> Self {
-        Self { elf, debug, table: OnceCell::new(), functions: OnceCell::new(), variables: OnceCell::new() }
+    fn with(python: Option<Build>, elf: Elf, debug: OnceCell<Option<Elf>>) -> Self {
+        Self {
+            python,
+            elf,
+            debug,
+            table: OnceCell::new(),
+            functions: OnceCell::new(),
+            variables: OnceCell::new(),
+        }
     }
 
     /// With the same debug file, so that its table will be the same as the kernel has.
     fn unread(&self) -> Rc<Self> {
-        Rc::new(Self::with(self.elf.clone(), self.debug.clone()))
+        Rc::new(Self::with(self.python.clone(), self.elf.clone(), self.debug.clone()))
     }
 
     fn debug(&self) -> Option<&Elf> {

@@ -10,6 +10,7 @@ use super::cgroups::Cgroups;
 use super::files::Files;
 use super::kernel_code::KernelCode;
 use super::names::NameCollector;
+use super::python::Pythons;
 use super::sparse::Told;
 use super::uploads::Uploads;
 use crate::binary::build_id_cache::BuildIdCache;
@@ -18,6 +19,7 @@ use crate::capture::snapshot;
 use crate::machine::{ImageKind, Machine, Mapping};
 use crate::perfdata::cursor::Words;
 use crate::perfdata::features::Features;
+use crate::perfdata::python::PythonFrame;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record, Task};
 use crate::perfdata::sample::{Sample, context};
 use crate::perfdata::writer::{self, Writer};
@@ -35,12 +37,22 @@ const FILES_A_RELEASE: usize = 64;
 pub struct Stack {
     pub kernel: Vec<u64>,
     pub user: Vec<u64>,
+    /// Those whose native frames have been cut off since do not count.
+    pub python: Vec<PythonFrame>,
     pub end: End,
 }
 
 impl Default for Stack {
     fn default() -> Self {
-        Self { kernel: Vec::new(), user: Vec::new(), end: End::NoUserStack }
+        Self { kernel: Vec::new(), user: Vec::new(), python: Vec::new(), end: End::NoUserStack }
+    }
+}
+
+impl Stack {
+    fn python_words(&self) -> Words<'_> {
+        let kept =
+            self.python.partition_point(|frame| !self.user.is_empty() && frame.depth() <= self.user.len());
+        Words::native(bytemuck::cast_slice(&self.python[..kept]))
     }
 }
 
@@ -59,6 +71,7 @@ pub struct Stream {
     pub kernel: KernelCode,
     pub uploads: Option<Uploads>,
     pub cgroups: Cgroups,
+    pub pythons: Pythons,
     pub account: Account,
     /// The account of what is in the file.
     written: Account,
@@ -87,6 +100,7 @@ impl Stream {
             cgroups: Cgroups::default(),
             told: None,
             held: None,
+            pythons: Pythons::default(),
             written: account.clone(),
             account,
             names: NameCollector::default(),
@@ -115,11 +129,16 @@ impl Stream {
             record.write(origin, &mut self.records);
         }
         let has_exited = |pid| self.machine.process(pid).is_none_or(|process| process.has_exited());
-        match (record, &mut self.uploads) {
-            (Record::Comm { pid, exec: true, .. }, Some(uploads)) => uploads.forget(*pid),
-            (Record::Exit(task), Some(uploads)) if has_exited(task.pid) => uploads.forget(task.pid),
-            _ => {}
-        }
+        let gone = match *record {
+            Record::Comm { pid, exec: true, .. } => pid,
+            Record::Exit(task) if has_exited(task.pid) => task.pid,
+            Record::Fork { task, inherits: true } if task.pid != task.parent_pid && task.pid == task.tid => {
+                return self.pythons.forked(task.parent_pid, task.pid);
+            }
+            _ => return,
+        };
+        self.uploads.iter_mut().for_each(|uploads| uploads.forget(gone));
+        self.pythons.forget(gone);
     }
 
     fn add_mapping(&mut self, origin: &Origin, mut mmap: Mmap) {
@@ -136,6 +155,7 @@ impl Stream {
             return;
         };
         if let Some(file) = file {
+            self.pythons.mapped(mmap.pid, mapping, &file);
             self.files.assign(mapping.image, file);
         }
         if let Some(uploads) = &mut self.uploads {
@@ -166,6 +186,11 @@ impl Stream {
     pub fn add_names(&mut self, origin: &Origin, stack: &Stack) {
         if let Some(space) = self.machine.space(origin.pid) {
             self.names.add_user_stack(space, &stack.user);
+        }
+        for function in stack.python.iter().map(|frame| frame.function()) {
+            if self.names.python_functions.insert(function) {
+                Record::Extension(self.pythons.describe(function)).write(origin, &mut self.records);
+            }
         }
         if stack.kernel.is_empty() {
             return;
@@ -228,7 +253,8 @@ impl Stream {
         }
         let (chain, end) =
             (stack.map(|_| Words::native(&self.chain)), stack.map_or(End::Unchecked, |stack| stack.end));
-        Record::Sample(Sample { chain, end: Some(end), ..sample }).write(origin, &mut self.records);
+        let python = stack.map(Stack::python_words).unwrap_or_default();
+        Record::Sample(Sample { chain, python, end: Some(end), ..sample }).write(origin, &mut self.records);
         self.account.quality.add_sample(end);
         let [_, last] = self.late.sample_times.get_or_insert([origin.time; 2]);
         *last = origin.time.max(*last);
@@ -337,6 +363,7 @@ impl Stream {
             told,
             late,
             kernel,
+            pythons: _,
             held: _,
             reread: _,
             chain: _,

@@ -26,20 +26,22 @@ pub struct Detail {
     pub inlined: bool,
     pub lines: bool,
     pub mangled: bool,
+    /// The evaluator's frames instead of Python's.
+    pub native: bool,
     /// No file is opened for what the recording does not name.
     pub only_embedded: bool,
 }
 
 impl Detail {
     pub const ONLY_EMBEDDED: Self =
-        Self { inlined: false, lines: false, mangled: false, only_embedded: true };
+        Self { inlined: false, lines: false, mangled: false, native: false, only_embedded: true };
 }
 
 pub struct Symbolizer {
     pub names: Names,
     pub kernel: Arc<RecordedKernel>,
     locator: Locator,
-    detail: Detail,
+    pub detail: Detail,
     embedded: HashMap<(Box<[u8]>, FileId), Embedded>,
     /// By image.
     resolvers: Vec<Resolver>,
@@ -88,6 +90,9 @@ impl Symbolizer {
     /// The machine code of a function, or why it cannot be had.
     pub fn code<'a>(&'a self, images: &'a Images, function: &Function) -> anyhow::Result<Code<'a>> {
         let id = match (function.naming, function.image) {
+            _ if images.is_python(function.image) => {
+                anyhow::bail!("it is Python, with no machine code: `prof report -s srcline` shows its lines")
+            }
             (Naming::Symbol | Naming::Bounds, Some(id)) => id,
             _ => anyhow::bail!(function.unnamed().map_or("it is inlined into others", Unnamed::advice)),
         };
@@ -160,7 +165,7 @@ impl Symbolizer {
                     format!("{}{}", images[image].short_name(), printable(&symbol)).into()
                 }
                 (Naming::Address(_), _) => format!("{:#018x}", function.start).into(),
-                _ if detail.mangled => printable(&symbol).into(),
+                _ if detail.mangled || images.is_python(function.image) => printable(&symbol).into(),
                 _ => demangle(&symbol),
             };
         });
