@@ -13,6 +13,7 @@ mod fetch;
 #[doc(hidden)]
 pub mod fuzz;
 mod inject;
+mod jit;
 mod labels;
 mod locks;
 mod machine;

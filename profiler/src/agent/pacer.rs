@@ -20,8 +20,22 @@ pub struct Delivery {
     pub batch: Batch,
     /// A tick comes once a second, just after the wall clock's.
     pub moment: Moment,
-    /// No later batch has an older record.
+    /// As of its drain, however long it then waits. No later batch has an older record.
+    pub clocks: Clocks,
+}
+
+#[derive(Clone, Copy)]
+pub struct Clocks {
+    /// On the records' clock.
     pub time: u64,
+    /// What turns such a time into the time of day.
+    pub offset: u64,
+}
+
+impl Clocks {
+    pub fn now() -> Self {
+        Self { time: kernel::now(), offset: kernel::clock_offset() }
+    }
 }
 
 pub struct Queue<'a> {
@@ -35,7 +49,7 @@ pub struct Queue<'a> {
 pub struct Pacer<'a> {
     queue: Queue<'a>,
     /// When the last drain began, and the wall clock's second at the last tick.
-    time: u64,
+    clocks: Clocks,
     second: u64,
     is_tick: bool,
     places: Places,
@@ -65,7 +79,7 @@ impl<'a> Pacer<'a> {
         metrics.update(|figures| figures.period = period);
         Self {
             queue,
-            time: 0,
+            clocks: Clocks::now(),
             second: 0,
             is_tick: false,
             places: session.places(),
@@ -133,14 +147,14 @@ impl Governor {
 
 impl Drained for Pacer<'_> {
     fn spare(&mut self) -> Option<Batch> {
-        self.time = kernel::now();
+        self.clocks = Clocks::now();
         let Queue { spares, queued_bytes, max_bytes, .. } = &self.queue;
         (queued_bytes.load(Ordering::Relaxed) < *max_bytes)
             .then(|| spares.try_iter().last().unwrap_or_default())
     }
 
     fn take(&mut self, batch: Batch, moment: Moment) -> bool {
-        let second = self.time.wrapping_add(kernel::clock_offset()) / SECOND;
+        let second = self.clocks.time.wrapping_add(self.clocks.offset) / SECOND;
         let moment = match moment {
             Moment::End(_) => moment,
             _ if std::mem::replace(&mut self.second, second) != second => Moment::Tick,
@@ -149,7 +163,7 @@ impl Drained for Pacer<'_> {
         };
         self.is_tick |= moment == Moment::Tick;
         self.queue.queued_bytes.fetch_add(batch.byte_count(), Ordering::Relaxed);
-        self.queue.batches.send(Delivery { batch, moment, time: self.time }).is_ok()
+        self.queue.batches.send(Delivery { batch, moment, clocks: self.clocks }).is_ok()
     }
 
     fn steer(&mut self, session: &mut Session) {

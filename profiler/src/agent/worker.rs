@@ -6,9 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::Duration;
 
+use hashbrown::HashSet;
+
 use super::memory::MemoryBudget;
 use super::metrics::Metrics;
-use super::pacer::Delivery;
+use super::pacer::{Clocks, Delivery};
 use super::shelf::Shelf;
 use crate::capture::{KernelTables, Moment, kernel};
 use crate::labels::Labels;
@@ -23,6 +25,7 @@ use crate::record::{Account, Closed, Plan, Recorder};
 use crate::text::count;
 
 const ZSTD_LEVEL: i32 = 1;
+const MAX_NOTES: usize = 64;
 /// A larger change of the wall clock against ours is a step, or a sleep of the machine.
 const CLOCK_STEP: u64 = SECOND / 2;
 
@@ -34,6 +37,8 @@ pub struct Worker {
     pub interval: Duration,
     pub budget: MemoryBudget,
     pub metrics: Metrics,
+    /// The notes that the user has had, without their numbers.
+    pub said: HashSet<String>,
 }
 
 /// The recording that is being written.
@@ -48,6 +53,7 @@ impl Worker {
     /// Gives the account of all its recordings.
     pub fn run(
         mut self,
+        start: Clocks,
         plan: Plan,
         layout: Events,
         tables: Option<KernelTables>,
@@ -55,10 +61,10 @@ impl Worker {
         used: Sender<Batch>,
         queued_bytes: &AtomicUsize,
     ) -> Account {
-        let (mut draft, writer) = self.begin(kernel::now());
+        let (mut draft, writer) = self.begin(start);
         let mut recorder = Recorder::without_end(plan, layout, tables, writer);
         let mut is_failing = false;
-        for Delivery { batch, moment, time } in deliveries {
+        for Delivery { batch, moment, clocks } in deliveries {
             recorder.add(&batch, moment).expect("the writer keeps its errors for the end");
             queued_bytes.fetch_sub(batch.byte_count(), Ordering::Relaxed);
             // The other end goes away first.
@@ -66,8 +72,8 @@ impl Worker {
             if moment != Moment::Tick {
                 continue;
             }
-            if self.is_due(&draft, time) {
-                let (next, writer) = self.begin(time);
+            if self.is_due(&draft, clocks) {
+                let ((next, writer), time) = (self.begin(clocks), clocks.time);
                 self.put_away(
                     std::mem::replace(&mut draft, next),
                     recorder.turn_to(writer, time),
@@ -85,14 +91,13 @@ impl Worker {
         }
         let account = recorder.account().clone();
         let closed = recorder.close(None);
-        let account = Account { kernel_problem: closed.account.kernel_problem, ..account };
         self.put_away(draft, closed, kernel::now(), &mut is_failing);
         account
     }
 
     /// Recordings end when the wall clock reaches a multiple of the interval. Each has one setting of that clock.
-    fn is_due(&self, draft: &Draft, time: u64) -> bool {
-        let step = kernel::clock_offset().wrapping_sub(draft.clock_offset).cast_signed();
+    fn is_due(&self, draft: &Draft, Clocks { time, offset }: Clocks) -> bool {
+        let step = offset.wrapping_sub(draft.clock_offset).cast_signed();
         if step.unsigned_abs() > CLOCK_STEP {
             log::warn!("the clock has moved by {:+.1} s: starting a new recording", step as f64 / 1e9);
             return true;
@@ -103,8 +108,8 @@ impl Worker {
     }
 
     /// If no file can be made, the records go nowhere until the next is due.
-    fn begin(&mut self, start: u64) -> (Draft, Writer) {
-        let (mut stored, clock_offset) = (self.stored.clone(), kernel::clock_offset());
+    fn begin(&mut self, Clocks { time: start, offset: clock_offset }: Clocks) -> (Draft, Writer) {
+        let mut stored = self.stored.clone();
         let labels = self.labels.iter().map(|(name, value)| (name.as_bytes(), value.as_bytes())).collect();
         Record::Extension(Extension::Beginning { clock_offset, labels })
             .write(&Origin::default(), &mut stored.prologue);
@@ -121,6 +126,13 @@ impl Worker {
         let span = [first.min(draft.start), last.max(end)].map(|time| time.wrapping_add(draft.clock_offset));
         let kept = draft.name.and_then(|name| self.shelf.put_away(name, closed.result, span));
         self.shelf.tidy();
+        for note in closed.account.notes() {
+            if self.said.len() < MAX_NOTES
+                && self.said.insert(note.replace(|letter: char| letter.is_ascii_digit(), ""))
+            {
+                log::warn!("{note}");
+            }
+        }
         let mut unwritten = 0;
         self.metrics.update(|figures| {
             figures.unwritten_samples += closed.unwritten_samples;

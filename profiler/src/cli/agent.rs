@@ -40,6 +40,9 @@ pub struct Agent {
     /// Also record the waits for locks, and who held them
     #[arg(long)]
     locks: bool,
+    /// Ask running JVMs for the names of their code, which pauses them for a moment
+    #[arg(long)]
+    jvm_attach: bool,
     /// A label for all samples
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_label)]
     label: Vec<(String, String)>,
@@ -87,6 +90,7 @@ impl Agent {
             spec,
             tracing,
             target,
+            attaches_to_jvms: self.jvm_attach,
             labels: [(own::HOST.to_owned(), kernel::hostname())].into_iter().chain(self.label).collect(),
             folder: self.dir,
             interval: self.interval,

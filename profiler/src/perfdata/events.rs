@@ -113,6 +113,10 @@ impl Events {
     #[inline]
     pub fn time_of(&self, bytes: &[u8]) -> Option<u64> {
         let (header, mut body) = self.split(bytes)?;
+        if header.kind == kind::EVENT_TYPE {
+            let is_ordered = self.list[0].attr.has(flag::SAMPLE_ID_ALL);
+            return Some(Extension::time_of(body).filter(|_| is_ordered).unwrap_or(0));
+        }
         if header.kind != PERF_RECORD_SAMPLE {
             return Some(self.split_trailer(header, &mut body)?.time);
         }
@@ -150,9 +154,6 @@ impl Events {
 
     fn split_trailer(&self, header: Header, body: &mut Cursor) -> Option<Origin> {
         let first = &self.list[0].attr;
-        if header.kind == kind::EVENT_TYPE {
-            return Some(Origin { time: Extension::time_of(*body).unwrap_or(0), ..Origin::default() });
-        }
         if header.kind >= kind::FIRST_OF_TOOLS || !first.has(flag::SAMPLE_ID_ALL) {
             return Some(Origin::default());
         }

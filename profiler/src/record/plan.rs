@@ -17,14 +17,15 @@ pub struct Plan {
     pub tracing: Tracing,
     /// Whether the target is a command, whose life before `execve` is prof's own.
     pub starts_on_exec: bool,
+    pub attaches_to_jvms: bool,
     /// The event of each site that BPF knows.
     pub site_events: HashMap<u32, usize>,
 }
 
 impl Plan {
-    pub fn of(session: &Session, tracing: Tracing) -> Self {
+    pub fn of(session: &Session, tracing: Tracing, attaches_to_jvms: bool) -> Self {
         let (specs, site_events) = (session.specs.clone(), session.site_events());
-        Self { specs, tracing, starts_on_exec: session.starts_on_exec, site_events }
+        Self { specs, tracing, starts_on_exec: session.starts_on_exec, attaches_to_jvms, site_events }
     }
 
     /// The sampled events, and then those of tracing. With `--wall`, waits are samples of the first.

@@ -20,6 +20,7 @@ pub use self::filter::{Filter, TimeRanges};
 use self::unnamed::UnnamedTally;
 use crate::analysis::{Hit, RawStack, Selection, StackId, StackList, Stacks};
 use crate::binary::Locator;
+use crate::jit;
 use crate::labels::Slice;
 use crate::machine::{ImageId, KERNEL_NAME, Machine};
 use crate::perfdata::attr::flag;
@@ -90,6 +91,7 @@ pub struct Replay {
     filter: filter::Checked,
     max_frames: usize,
     copies: Copies,
+    jit: jit::Recorded,
     /// By id and thread, the last value of each counter that samples read.
     counters: HashMap<(u64, u32), u64>,
     unnamed: UnnamedTally,
@@ -131,6 +133,7 @@ impl Replay {
         let filter = filter.checked(&metadata).with_context(|| format!("cannot filter {name}"))?;
 
         Ok(Self {
+            jit: jit::Recorded::new(&metadata, &locator),
             metadata,
             machine,
             stacks: Stacks::default(),
@@ -249,7 +252,11 @@ impl Replay {
         if let Record::Extension(Extension::Beginning { clock_offset, .. }) = record {
             self.clock_offset = *clock_offset;
         }
+        if let Record::Extension(Extension::Code(code)) = record {
+            self.symbolizer.name_code(&mut self.machine, code);
+        }
         self.machine.apply(origin.time, record);
+        self.jit.add_record(&self.machine, record);
         self.quality.add_record(record);
         if let Record::Lost(count) = *record { Some(Item::Lost { origin, count }) } else { None }
     }
@@ -316,6 +323,12 @@ impl Replay {
         }
         kernel.truncate(if sample.in_kernel { self.max_frames } else { 0 });
         user.truncate(self.max_frames - kernel.len());
+        if self.jit.is_needed() {
+            let calls = jit::call_sites(user.iter().copied(), *user_frames_return);
+            self.jit.name(&mut self.machine, &origin, calls, |machine, code| {
+                self.symbolizer.name_code(machine, &code)
+            });
+        }
         let stack = self.stacks.intern(&mut self.machine, &origin, &self.raw, end);
         Some(Hit { origin, comm, labels, stack, ip: sample.ip, period: sample.period })
     }
@@ -355,6 +368,7 @@ impl Replay {
         let problems = (problems_of_file(&self.name, &summary, self.damaged_records).into_iter())
             .chain(self.filter.unknown_labels(&self.machine.labels))
             .chain(self.quality.problems())
+            .chain(self.jit.problems())
             .chain(self.symbolizer.kernel.refusal(&self.machine.images))
             .chain(self.unnamed.summary(&self.machine.images, self.quality.samples));
         problems.for_each(|problem| log::warn!("{problem}"));
