@@ -6,6 +6,12 @@ use crate::support::{Output, Sandbox, assert_has, tests_folder};
 
 pub const WHOLE: &str = "with leaf count have the stack: count spin heavy|light work descend main ... _start";
 
+/// Removes the first recordings of a busy program, and with them the first mention of its functions.
+const LATER_RECORDINGS: &str = r#"start -F 199; await '(($(metric samples_total) > 100))'
+    written() { metric 'recording_events_total{what="written"}'; }
+    before=$(written); await '(($(written) > before))'; rm d/*.data
+    before=$(metric samples_total); await '(($(metric samples_total) > before + 50))'; stop"#;
+
 /// With `./chain`, and the functions of tests/programs/agent.sh.
 struct Host {
     sandbox: Sandbox,
@@ -242,14 +248,23 @@ fn each_recording_names_pythons_functions_anew() {
     needs!("root", "/usr/bin/python3");
     let host = Host::new();
     host.sandbox.write("busy.py", "def busy():\n    while True:\n        sum(range(1000))\n\nbusy()\n");
-    // The first recordings are removed, and with them the first mention of the function.
-    host.ok(r#"start -F 199; within a /usr/bin/python3 busy.py & await '(($(metric samples_total) > 100))'
-        written() { metric 'recording_events_total{what="written"}'; }
-        before=$(written); await '(($(written) > before))'; rm d/*.data
-        before=$(metric samples_total); await '(($(metric samples_total) > before + 50))'; stop"#);
+    host.ok(&format!("within a /usr/bin/python3 busy.py & {LATER_RECORDINGS}"));
     host.sandbox
         .samples("-i d")
         .expect("at least 90% of samples have the stack: ... busy <module* ... _start");
+}
+
+#[test]
+fn each_recording_names_generated_code_anew() {
+    needs!("root", "node");
+    let host = Host::new();
+    host.sandbox
+        .write("busy.js", "function busy() { for (let n = 1; n != 0; ) n = (n * 3) % 7; }\nbusy();\n");
+    host.ok(&format!(
+        "within a node --perf-basic-prof --interpreted-frames-native-stack --no-logfile-per-isolate --logfile=/dev/null busy.js & {LATER_RECORDINGS}
+        rm /tmp/perf-$(cat $group/a/cgroup.procs).map"
+    ));
+    host.sandbox.samples("-i d").expect("at least 20 samples have the stack: ... JS:busy* ...");
 }
 
 /// The target is root's, and only root may read it. Its library has been deleted, as by an upgrade.

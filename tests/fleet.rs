@@ -190,7 +190,7 @@ fn metric(port: u16, name: &str, server: &str) -> u64 {
 
 #[test]
 fn clickhouse_gives_each_view_what_the_folder_gives() {
-    needs!("root", "gcc", "perf", "python3", &clickhouse_tool("python"));
+    needs!("root", "gcc", "node", "perf", "/usr/bin/python3", &clickhouse_tool("python"));
     let host = Host::new();
     let url = format!("http://{}/?database=fleet", host.serve("clickhouse"));
     let sql = |statement: &str| post(&url, statement).unwrap();
@@ -201,13 +201,19 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
         "d",
         &format!(r#"--clickhouse '{url}' --off-cpu --label release=1 --label "note=$(cat label)""#),
     );
-    host.work("./chain 1300 5; ./odd* 200; sleep 0.1; dd if=/dev/zero of=/dev/null bs=1M count=2000");
+    host.work("./chain 1100 5; ./odd* 200; sleep 0.1; dd if=/dev/zero of=/dev/null bs=1M count=2000");
     host.drain("d", &["clickhouse"]);
     // The ranges must part on a second that no recording spans.
     let middle = host.ok("sleep 1; date +@%s").stdout.trim().to_owned();
     host.start("d", &format!("--clickhouse '{url}' --label release=2"));
-    host.work("./chain 300 5; ./chain 300 9");
+    host.work(
+        r#"./chain 300 5
+           /usr/bin/python3 -c $'import time\ndef crunch():\n  while time.process_time() < 0.5: sum(range(999))\ncrunch()'
+           node --perf-basic-prof -e 'function churn() { for (let i = 0; i < 1e6; i++) globalThis.last = i }
+               while (process.cpuUsage().user < 6e5) churn()' & echo $! >node.pid; wait"#,
+    );
     host.drain("d", &["clickhouse"]);
+    host.ok("rm /tmp/perf-$(cat node.pid).map");
     assert_has(&host.text("d.log"), "made prof's tables");
 
     for flags in [
@@ -221,7 +227,8 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
     ] {
         assert_eq!(host.folded(&url, flags), host.folded("d", flags), "{flags}");
     }
-    assert!(host.folded(&url, "").keys().any(|stack| stack.contains(&Sandbox::odd_functions()[2])));
+    let stacks = String::from_iter(host.folded(&url, "").into_keys());
+    [&Sandbox::odd_functions()[2], ";crunch", ";JS:churn"].iter().for_each(|name| assert_has(&stacks, name));
 
     // Only the name of the source may differ. These show the number of samples, and not only their weight.
     for command in [
@@ -555,6 +562,7 @@ fn a_wrong_address_or_secret_is_refused_with_its_fix() {
         (format!("report -i tcp://{place}"), "write it as https://"),
         (format!("report -i http://{place} --since 1h"), "Connection refused"),
         (format!("report -i http://{place} --pid 1"), "choose with --since, --until and --where"),
+        (format!("report -i http://{place} --sort pid"), "has no records, pids"),
         (format!("lock -i http://{place}"), "flamegraph -e lock-wait"),
         (format!("annotate -i http://{place}"), "read the agent's folder"),
     ] {

@@ -13,6 +13,7 @@ mod errors;
 mod exports;
 mod fleet;
 mod guest;
+mod jit;
 mod kernel_fixtures;
 mod locks;
 mod names;

@@ -15,6 +15,7 @@ mod fleet;
 pub mod fuzz;
 mod https;
 mod inject;
+mod jit;
 mod labels;
 mod locks;
 mod machine;

@@ -20,7 +20,7 @@ use anyhow::Result;
 
 use self::memory::MemoryBudget;
 use self::metrics::Metrics;
-use self::pacer::Pacer;
+use self::pacer::{Clocks, Pacer};
 pub use self::shelf::Retention;
 use self::shelf::Shelf;
 use self::worker::Worker;
@@ -42,6 +42,7 @@ pub struct Settings {
     pub spec: EventSpec,
     pub tracing: Tracing,
     pub target: Target,
+    pub attaches_to_jvms: bool,
     /// Those of all samples.
     pub labels: Labels,
     pub folder: PathBuf,
@@ -61,6 +62,7 @@ pub fn run(settings: Settings) -> Result<()> {
         spec,
         tracing,
         target,
+        attaches_to_jvms,
         labels,
         folder,
         interval,
@@ -100,7 +102,8 @@ pub fn run(settings: Settings) -> Result<()> {
     let mut session = Session::open(options, &mut notes)?;
     notes.iter().for_each(|note| log::warn!("{note}"));
     budget.unmapped_bytes = session.unmapped_bytes();
-    let (plan, layout, mut tables) = (Plan::of(&session, tracing), session.layout(), session.tables.take());
+    let (plan, layout, mut tables) =
+        (Plan::of(&session, tracing, attaches_to_jvms), session.layout(), session.tables.take());
     tables.iter_mut().for_each(|tables| tables.limit_to(budget.for_tables()));
     // The real command line may have the address of a server.
     let command_line = vec!["prof".to_owned(), "agent".to_owned()];
@@ -112,18 +115,23 @@ pub fn run(settings: Settings) -> Result<()> {
     let ((batches, to_record), (used, spares)) = (channel(), channel());
     let queue = pacer::Queue { batches, spares, queued_bytes: &queued_bytes, max_bytes: budget.for_queue() };
     let mut pacer = Pacer::new(queue, &session, period, max_cpu, interval, metrics.clone());
+    let start = Clocks::now();
     live.start(&mut session, limits)?;
     address.iter().for_each(|address| log::warn!("serving http://{address}/metrics"));
     log::warn!("recording into {}", printable_path(&folder));
-    let worker = Worker { shelf, stored, labels, interval, budget, metrics };
+    let worker = Worker { shelf, stored, labels, interval, budget, metrics, said: Default::default() };
     std::thread::scope(|scope| {
-        let worker = scope.spawn(|| worker.run(plan, layout, tables, to_record, used, &queued_bytes));
+        let worker = scope.spawn(|| worker.run(start, plan, layout, tables, to_record, used, &queued_bytes));
         let ending = live.run(&mut session, None, limits, &mut pacer);
         let bpf_time = session.bpf_run_time();
         drop((pacer, session));
         let account =
             crate::record::Account { bpf_time, ..worker.join().expect("the worker does not panic") };
-        account.summary(None).into_iter().chain(account.problems()).for_each(|line| log::warn!("{line}"));
+        account
+            .summary(None)
+            .into_iter()
+            .chain(account.quality.problems())
+            .for_each(|line| log::warn!("{line}"));
         uploads.finish();
         ending.map(drop)
     })

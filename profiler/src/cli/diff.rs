@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 
 use super::choice::Cpus;
 use super::converting::{Destination, has_extension, read_named};
-use super::fleet::Credentials;
+use super::fleet::{Credentials, as_url};
 use super::reading::{Choosing, replay_source};
 use super::report::parse_percent;
 use super::slicing::{Slicing, When, parse_when};
@@ -149,6 +149,10 @@ impl Source {
     }
 
     fn read(&self, global: &Global, index: usize, path: &Path, detail: Detail) -> Result<NamedProfile> {
+        ensure!(
+            !detail.lines || as_url(path).is_none(),
+            "ClickHouse has no lines: sort by comm, dso or symbol"
+        );
         let filter = Filter {
             pids: self.pid.clone(),
             tids: self.tid.clone(),

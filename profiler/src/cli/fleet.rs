@@ -70,7 +70,10 @@ impl Credentials {
             pids.is_empty() && tids.is_empty() && cpus.is_empty() && times.is_none(),
             "ClickHouse has sums, without pids, CPUs or exact times: choose with --since, --until and --where"
         );
-        ensure!(!options.detail.mangled, "ClickHouse has only demangled names: leave out --no-demangle");
+        ensure!(
+            !options.detail.mangled && !options.detail.native,
+            "ClickHouse has frames only as they are shown: leave out --no-demangle and --no-python"
+        );
         ensure!(
             options.kernel_files.is_empty(),
             "ClickHouse has names, and no addresses: leave out -k and --kallsyms"

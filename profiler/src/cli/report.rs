@@ -140,6 +140,10 @@ impl Report {
             .filter_map(|key| if let branches::Key::Plain(column) = *key { Some(column) } else { None })
             .collect();
         let needs_branches = self.branch_stack || columns.len() < keys.len();
+        let is_summed = |column: &Column| matches!(column, Column::Comm | Column::File | Column::Function);
+        if self.stats || self.tasks || self.mmaps || self.dump_raw_trace || !columns.iter().all(is_summed) {
+            self.reading.refuse_server("records, pids, CPUs or lines")?;
+        }
         let wants_text = self.stdio
             || self.stats
             || self.tasks

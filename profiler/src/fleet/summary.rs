@@ -15,6 +15,7 @@ use crate::analysis::named::{FrameKind, NamedFrame, NamedProfile};
 use crate::locks::{HOLD_EVENT, WAIT_EVENT};
 use crate::machine::{KERNEL_NAME, Machine};
 use crate::perfdata::attr::{Attr, flag};
+use crate::perfdata::code::NamedCode;
 use crate::perfdata::cursor::Words;
 use crate::perfdata::events::Event;
 use crate::perfdata::extension::{Extension, MAX_NAME_BYTES, NamedRange};
@@ -24,12 +25,15 @@ use crate::perfdata::record::{FileId, KERNEL_PID, Mmap, Origin, Record};
 use crate::perfdata::sample::{STACK_FIELDS, STORED_FIELDS, Sample, context};
 use crate::perfdata::sys::{PERF_COUNT_SW_TASK_CLOCK, PERF_TYPE_RAW, PERF_TYPE_SOFTWARE};
 use crate::perfdata::writer::{self, CHUNK_BYTES, Writer};
-use crate::record::Output;
+use crate::record::{Output, VERSION};
 use crate::text::{base_name, count, share};
 
 const KERNEL: &str = "kernel";
 const JIT: &str = "jit";
 const USER: &str = "user";
+const ANONYMOUS: &str = "//anon";
+/// Has the stamp of an ELF file, so that no path is taken for memory with generated code.
+const SOME_FILE: FileId = FileId::Inode { major: 0, minor: 0, inode: 1, generation: 1 << 32 };
 const UNKNOWN: &str = "[unknown]";
 /// A caller in the kernel is looked up one byte before its address.
 const FUNCTION_BYTES: u64 = 2;
@@ -86,7 +90,7 @@ impl Summary {
         let mut writer = Writer::create(
             output.file()?,
             false,
-            Features { hostname: Some(String::new()), ..Features::default() }.stored(&events),
+            Features { version: Some(VERSION.to_owned()), ..Features::default() }.stored(&events),
             None,
         )?;
 
@@ -185,7 +189,7 @@ impl Addresses {
         files.insert((false, UNKNOWN), vec![(UNKNOWN, None)]);
         for (&id, Frame { kind, file, name }) in frames {
             let path = match (kind.as_str(), file.as_str()) {
-                (JIT, "") => "//anon",
+                (JIT, "") => ANONYMOUS,
                 (KERNEL, "") => KERNEL_NAME,
                 (_, "") => UNKNOWN,
                 (_, path) => path,
@@ -200,12 +204,14 @@ impl Addresses {
             let (start, length) = (next[usize::from(in_kernel)], FUNCTION_BYTES * functions.len() as u64);
             next[usize::from(in_kernel)] += length;
             let short_name = base_name(path);
+            let is_generated = path == ANONYMOUS;
+            let file = if path.starts_with('/') && !is_generated { SOME_FILE } else { FileId::Unknown };
             let path = cut(path, MAX_TEXT_BYTES);
             let pid = if in_kernel { KERNEL_PID } else { origin.pid };
             // A BPF program is one function, and has its name.
             let record = match in_kernel && !path.starts_with(b"[") {
                 true => Record::Ksymbol { start, length: length as u32, name: path, removed: false },
-                false => Record::Mmap(Mmap { pid, ..Mmap::in_kernel(path, start, length) }),
+                false => Record::Mmap(Mmap { pid, file, ..Mmap::in_kernel(path, start, length) }),
             };
             machine.apply(origin.time, &record);
             record.write(origin, records);
@@ -228,8 +234,15 @@ impl Addresses {
                     name: cut(name, MAX_NAME_BYTES).into(),
                 });
             }
-            Record::Extension(Extension::Names { path, file: FileId::Unknown, functions: names })
-                .write(origin, records);
+            if is_generated {
+                for NamedRange { start, size, name } in &names {
+                    let (time, start, end) = (origin.time, *start, start + size);
+                    let code = NamedCode { time, pid, start, end, entry: start, name, lines: &[] };
+                    Record::Extension(Extension::Code(code)).write(origin, records);
+                }
+            } else {
+                Record::Extension(Extension::Names { path, file, functions: names }).write(origin, records);
+            }
         }
         addresses
     }

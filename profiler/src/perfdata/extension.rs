@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::code::NamedCode;
 use super::cursor::{Cursor, Put};
 use super::record::{FileId, kind, put_record};
 
@@ -13,6 +14,7 @@ const LOCK: u16 = 3;
 const CGROUP: u16 = 4;
 const FORMATS: u16 = 5;
 const PYTHON_FUNCTION: u16 = 6;
+const CODE: u16 = 8;
 const BEGINNING: u16 = 11;
 const LABELS: u16 = 12;
 
@@ -87,6 +89,7 @@ pub enum Extension<'a> {
         file: &'a [u8],
         name: &'a [u8],
     },
+    Code(NamedCode<'a>),
     /// Starts an agent's recording. Nothing that earlier ones said of processes holds from here on.
     Beginning {
         /// What to add to a record's time, wrapping, for nanoseconds since 1970.
@@ -111,7 +114,8 @@ impl<'a> Extension<'a> {
 
     /// Most have no time, and are read ahead of the samples around them.
     pub(super) fn time_of(mut body: Cursor) -> Option<u64> {
-        let is_timed = body.bytes(MAGIC.len())? == MAGIC && (body.u16()?, body.u16()?) == (VERSION, LABELS);
+        let is_timed = body.bytes(MAGIC.len())? == MAGIC
+            && matches!((body.u16()?, body.u16()?), (VERSION, CODE | LABELS));
         body.u64().filter(|_| is_timed)
     }
 
@@ -146,6 +150,7 @@ impl<'a> Extension<'a> {
                 file: body.counted_string()?,
                 name: body.counted_string()?,
             },
+            (VERSION, CODE) => Self::Code(NamedCode::parse(body)?),
             (VERSION, BEGINNING) => {
                 Self::Beginning { clock_offset: body.u64()?, labels: parse_labels(body)? }
             }
@@ -190,6 +195,7 @@ impl<'a> Extension<'a> {
             Self::PythonFunction { number, file, name } => put_extension(out, PYTHON_FUNCTION, |out| {
                 _ = out.put(u64::from(*number)).put_counted_string(file).put_counted_string(name)
             }),
+            Self::Code(code) => put_extension(out, CODE, |out| code.write(out)),
             Self::Beginning { clock_offset, labels } => {
                 put_extension(out, BEGINNING, |out| put_labels(out.put(*clock_offset), labels))
             }

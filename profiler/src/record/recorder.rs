@@ -55,8 +55,7 @@ impl Recorder {
             ..Account::default()
         };
         let pythons = Pythons::new(tables.as_mut().and_then(|tables| tables.pythons.take()));
-        let mut stream = Stream::new(writer, tables.map(Uploads::new), account);
-        stream.pythons = pythons;
+        let stream = Stream::new(writer, tables.map(Uploads::new), pythons, account, plan.attaches_to_jvms);
         Self {
             waits: Waits::new(&plan),
             has_started: !plan.starts_on_exec,
@@ -118,6 +117,7 @@ impl Recorder {
         if let Moment::End(time) = moment {
             self.stream.await_kernel();
             self.stream.map_unsampled_kernel(time);
+            self.stream.release_all()?;
         }
         if moment != Moment::Any {
             self.waits.iter_mut().for_each(|waits| waits.tick(&mut self.stream, self.time));

@@ -20,6 +20,7 @@ struct Space {
 
 #[derive(Default)]
 struct Process {
+    incarnation: Option<u64>,
     space: Space,
     /// What its labels are made of: its program and its cgroup.
     labelled: Option<(Option<ImageId>, u64)>,
@@ -46,15 +47,19 @@ impl Told {
     ) {
         let (origin, pid) = (&Origin { event: 0, ..*origin }, origin.pid);
         let process = self.processes.entry(pid).or_default();
-        let is_new = process.space.renew(machine.space(pid).map_or(0, |space| space.version));
+        let incarnation = machine.process(pid).map_or(0, |process| process.incarnation);
+        let is_new = process.incarnation.replace(incarnation) != Some(incarnation);
         for (tid, exec) in [(pid, is_new), (origin.tid, false)] {
             let comm = machine.comm(tid);
             if self.threads.insert(tid, (pid, comm)) != Some((pid, comm)) || exec {
-                // To a reader, `execve` is what voids the mappings so far.
+                // To a reader, `execve` is what voids the mappings and the generated code so far.
                 Record::Comm { pid, tid, name: machine.comm_name(comm).as_bytes(), exec }.write(origin, out);
             }
         }
         if let Some(space) = machine.space(pid) {
+            if process.space.version.replace(space.version) != Some(space.version) {
+                process.space.mappings.clear();
+            }
             process.space.tell(space, &stack.user, &machine.images, pid, origin, out);
         }
         self.tell_kernel(machine, &stack.kernel, origin, out);
@@ -84,13 +89,6 @@ impl Told {
 }
 
 impl Space {
-    /// Says whether what was told is void.
-    fn renew(&mut self, version: u64) -> bool {
-        let is_void = self.version.replace(version) != Some(version);
-        self.mappings.retain(|_| !is_void);
-        is_void
-    }
-
     fn tell(
         &mut self,
         space: &AddressSpace,

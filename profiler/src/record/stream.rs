@@ -16,6 +16,7 @@ use super::uploads::Uploads;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::binary::release_mapped_pages;
 use crate::capture::snapshot;
+use crate::jit;
 use crate::machine::{ImageKind, Machine, Mapping};
 use crate::perfdata::cursor::Words;
 use crate::perfdata::features::Features;
@@ -76,6 +77,7 @@ pub struct Stream {
     /// The account of what is in the file.
     written: Account,
     names: NameCollector,
+    jit: jit::Live,
     /// For an agent, whose recordings leave out the processes and mappings that no sample has.
     told: Option<Told>,
     /// Kernel frames that wait for the kernel's symbols, and the first of their samples. So do `records`.
@@ -91,7 +93,13 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(writer: Writer, uploads: Option<Uploads>, account: Account) -> Self {
+    pub fn new(
+        writer: Writer,
+        uploads: Option<Uploads>,
+        pythons: Pythons,
+        account: Account,
+        attaches_to_jvms: bool,
+    ) -> Self {
         Self {
             machine: Machine::default(),
             files: Files::default(),
@@ -100,10 +108,11 @@ impl Stream {
             cgroups: Cgroups::default(),
             told: None,
             held: None,
-            pythons: Pythons::default(),
+            pythons,
             written: account.clone(),
             account,
             names: NameCollector::default(),
+            jit: jit::Live::new(attaches_to_jvms, writer.is_pipe),
             reread: HashSet::new(),
             chain: Vec::new(),
             records: Vec::new(),
@@ -120,6 +129,7 @@ impl Stream {
             return self.add_mapping(origin, *mmap);
         }
         self.machine.apply(origin.time, record);
+        self.jit.add_record(&self.machine, origin.time, record);
         self.account.quality.add_record(record);
         let describes = matches!(
             record,
@@ -146,6 +156,7 @@ impl Stream {
         let file = self.files.open(&mut mmap, origin.time, &self.machine);
         let record = Record::Mmap(mmap);
         self.machine.apply(origin.time, &record);
+        self.jit.add_record(&self.machine, origin.time, &record);
         if !self.is_sparse() {
             record.write(origin, &mut self.records);
         } else if self.files.count() > known && self.files.count().is_multiple_of(FILES_A_RELEASE) {
@@ -242,6 +253,11 @@ impl Stream {
             let Self { machine, cgroups, records, told, .. } = self;
             told.iter_mut().for_each(|told| told.tell(machine, cgroups, origin, stack, records));
         }
+        if self.jit.is_needed() {
+            let frames = stack.map_or(std::slice::from_ref(&sample.ip), |stack| &stack.user);
+            let file_of = |image| self.files.get(image).map(|file| &file.elf);
+            self.jit.add_sample(&self.machine, origin, frames, self.records.len(), file_of);
+        }
         self.chain.clear();
         for (marker, frames) in
             stack.iter().flat_map(|stack| [(context::KERNEL, &stack.kernel), (context::USER, &stack.user)])
@@ -267,12 +283,23 @@ impl Stream {
     }
 
     fn pack(&mut self) -> io::Result<()> {
-        if self.records.is_empty() || self.is_holding() {
+        if self.is_holding() {
             return Ok(());
         }
-        self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
-        writer::end_round(&mut self.records);
+        if !self.records.is_empty() {
+            self.writer.add(&self.names.take_records(&self.machine.images, &self.files, &mut self.kernel))?;
+            writer::end_round(&mut self.records);
+        }
+        self.jit.release(&mut self.records);
         self.writer.add(&self.records).map(|()| self.records.clear())
+    }
+
+    /// For the end, when no more names of generated code are to be waited for.
+    pub fn release_all(&mut self) -> io::Result<()> {
+        self.pack()?;
+        let (records, notes) = self.jit.end_recording();
+        self.account.jit_notes = notes;
+        self.writer.add(&records)
     }
 
     /// Whether a reader takes the records as they come.
@@ -339,7 +366,7 @@ impl Stream {
 
     /// Ends one of an agent's recordings, and begins the next.
     pub fn turn_to(&mut self, writer: Writer, time: u64) -> Closed {
-        let flushed = self.flush();
+        let flushed = self.release_all().and_then(|()| self.flush());
         let closed = self.close(writer, None);
         // A thread that has left the chosen cgroups, or whose records were lost, exits unseen.
         let gone: Vec<_> =
@@ -364,6 +391,7 @@ impl Stream {
             late,
             kernel,
             pythons: _,
+            jit: _,
             held: _,
             reread: _,
             chain: _,
