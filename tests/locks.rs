@@ -86,7 +86,7 @@ fn the_locks_of_rust_have_their_time_and_their_slow_holder() {
     let (sandbox, folder) = (Sandbox::new(), env!("CARGO_TARGET_TMPDIR"));
     let mut build = std::process::Command::new(env!("CARGO"));
     build
-        .args(["build", "--locked", "--quiet", "--example", "locks", "--target-dir"])
+        .args(["build", "--locked", "--quiet", "--package", "xtask", "--example", "locks", "--target-dir"])
         .arg(format!("{folder}/.."));
     assert!(build.status().unwrap().success());
     for (argument, kind, name) in [

@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod agent;
 mod annotate;
 mod arm64;
 mod browser;
@@ -11,6 +12,7 @@ mod chroot;
 mod diff;
 mod errors;
 mod exports;
+mod fleet;
 mod go;
 mod guest;
 mod i386;

@@ -168,9 +168,10 @@ fn names_in_libc_equal_those_of_llvm() {
 }
 
 #[test]
-fn names_in_a_rust_program_equal_those_of_llvm() {
+fn names_in_rusts_library_equal_those_of_llvm() {
     needs!("llvm-symbolizer");
-    assert_program_same_as_llvm(env!("CARGO_BIN_EXE_prof"), env!("CARGO_BIN_EXE_prof"));
+    let library = Sandbox::new().ok("ls $(rustc --print target-libdir)/libstd-*.so").stdout;
+    assert_program_same_as_llvm(library.trim(), library.trim());
 }
 
 #[test]

@@ -120,6 +120,8 @@ pub struct Sample {
     pub identity: u64,
     /// The [`Process::salt`](crate::maps::Process::salt) under which the stack was unwound.
     pub salt: u64,
+    /// The id of the thread's cgroup of version 2.
+    pub cgroup: u64,
 }
 
 /// What stands in place of the user frames when the stack was copied.

@@ -1,5 +1,6 @@
 //! prof, the Linux profiler. docs/architecture.md shows how these modules fit together.
 
+mod agent;
 mod analysis;
 mod annotate;
 mod binary;
@@ -10,10 +11,13 @@ mod convert;
 mod cpu;
 mod export;
 mod fetch;
+mod fleet;
 #[doc(hidden)]
 pub mod fuzz;
+mod https;
 mod inject;
 mod jit;
+mod labels;
 mod locks;
 mod machine;
 mod perfdata;

@@ -15,7 +15,7 @@ pub struct Quality {
     pub lost: u64,
     /// perf's closing count of the same losses, or the hardware's own.
     lost_by_summary: u64,
-    lost_side_band: u64,
+    pub lost_side_band: u64,
     pub throttled: u64,
     pub exits: u64,
 }
@@ -23,8 +23,13 @@ pub struct Quality {
 impl Quality {
     #[inline]
     pub fn add_sample(&mut self, end: End) {
-        self.samples += 1;
-        self.ends[end as usize] += 1;
+        self.add_samples(end, 1);
+    }
+
+    #[inline]
+    pub fn add_samples(&mut self, end: End, samples: u64) {
+        self.samples += samples;
+        self.ends[end as usize] += samples;
     }
 
     /// Takes note of a record that is not a sample.

@@ -1,12 +1,15 @@
 //! The tests, on this machine and in the guests, and the linters.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{self, Kernel};
-use crate::{arm64, dist, ebpf, npm, packages, pythons};
+use crate::{arm64, clickhouse, dist, ebpf, npm, packages, pythons};
+
+const PROFILE: &str = "checks";
 
 /// The compilers that build the tests' programs, and the tools that serve as oracles.
 const PACKAGES: &[&str] = &[
@@ -29,9 +32,11 @@ const PACKAGES: &[&str] = &[
     "llvm-22",
     "mold",
     "musl-tools",
+    "openssl",
     "postgresql",
     "procps",
     "python3",
+    "python3-pip",
     "systemtap-sdt-dev",
     "iputils-ping",
     "kmod",
@@ -43,29 +48,19 @@ const PACKAGES: &[&str] = &[
 ];
 
 pub fn test(sh: &Shell) -> Result<()> {
-    if let Err(error) = packages::install(sh, PACKAGES).and_then(|()| npm::install(sh)) {
-        ensure!(!is_ci(), error);
-        eprintln!("{error:#}\nThe tests that need them will be skipped.");
-    }
-    match pythons::install(sh) {
-        Ok(folder) => sh.set_var("PYTHONS", folder),
-        Err(error) => ensure!(!is_ci(), error),
-    }
-    // The tests run the file that users get.
-    let prof = dist::build(sh)?;
+    // First, since apt may replace the libraries that a build links.
+    optional(packages::install(sh, &[PACKAGES, guest::PACKAGES].concat()))?;
+    let builder = sh.clone();
+    let (built, fetched) = std::thread::scope(|scope| {
+        // The tests run the file that users get.
+        let built = scope.spawn(move || anyhow::Ok((dist::build(&builder)?, integration_tests(&builder)?)));
+        let fetched = fetch_tools(sh);
+        (built.join().expect("building does not panic"), fetched)
+    });
+    let (prof, tests) = fetched.and(built)?;
     sh.set_var("PROF", prof);
-    match Kernel::fetch(sh, guest::KERNELS[1], true) {
-        Ok(Kernel { release, folder }) => {
-            sh.set_var("VMLINUX", folder.join(format!("usr/lib/debug/boot/vmlinux-{release}")))
-        }
-        Err(error) => ensure!(!is_ci(), error),
-    }
-    if let Err(error) = arm64::prepare(sh, guest::KERNELS[0]) {
-        ensure!(!is_ci(), error);
-        eprintln!("{error:#}\nThe tests for arm64 will be skipped.");
-    }
-    cmd!(sh, "cargo test --locked --lib --bins").run()?;
-    let tests = integration_tests(sh)?;
+    optional(arm64::prepare(sh, guest::KERNELS[0]))?;
+    cmd!(sh, "cargo test --locked --profile {PROFILE} --lib --bins").run()?;
     cmd!(sh, "bash xtask/run-tests.sh {tests}").run()?;
     if packages::is_root() {
         return guest_tests(sh, &guest::KERNELS.map(String::from), &[]);
@@ -73,6 +68,25 @@ pub fn test(sh: &Shell) -> Result<()> {
     ensure!(!is_ci(), "the guests need root");
     eprintln!("Skipped the tests in QEMU guests: sharing this machine's files with them needs root.");
     Ok(())
+}
+
+fn fetch_tools(sh: &Shell) -> Result<()> {
+    optional(npm::install(sh))?;
+    optional(clickhouse::install(sh))?;
+    optional(pythons::install(sh).map(|folder| sh.set_var("PYTHONS", folder)))?;
+    optional(Kernel::fetch(sh, guest::KERNELS[0], true).map(drop))?;
+    optional(Kernel::fetch(sh, guest::KERNELS[1], true).map(|Kernel { release, folder }| {
+        sh.set_var("VMLINUX", folder.join(format!("usr/lib/debug/boot/vmlinux-{release}")))
+    }))
+}
+
+/// For what a user may do without, and CI may not.
+fn optional(step: Result<()>) -> Result<()> {
+    step.or_else(|error| {
+        ensure!(!is_ci(), error);
+        eprintln!("{error:#}\nThe tests that need this will be skipped.");
+        Ok(())
+    })
 }
 
 fn is_ci() -> bool {
@@ -101,16 +115,35 @@ pub fn in_guests(
     with_debug_files: bool,
 ) -> Result<()> {
     packages::install(sh, guest::PACKAGES)?;
-    for version in versions {
-        let kernel = Kernel::fetch(sh, version, with_debug_files)?;
-        eprintln!("In a guest with Linux {}:", kernel.release);
-        // Under emulation a kernel now and then panics by itself.
-        let status = kernel.run(sh, cpus, command).or_else(|error| {
-            eprintln!("{error:#}\nTrying once more.");
-            kernel.run(sh, cpus, command)
-        })?;
-        ensure!(status == 0, "the command failed with status {status} under Linux {}", kernel.release);
-    }
+    let kernels = versions.iter().map(|version| Kernel::fetch(sh, version, with_debug_files));
+    let kernels = kernels.collect::<Result<Vec<_>>>()?;
+    // Each takes one core. The output of those after the first waits for its turn.
+    std::thread::scope(|scope| {
+        let guests = kernels.iter().enumerate().map(|(place, kernel)| {
+            let sh = sh.clone();
+            scope.spawn(move || {
+                let (mut held, mut stdout) = (Vec::new(), std::io::stdout());
+                let output: &mut dyn Write = if place == 0 { &mut stdout } else { &mut held };
+                let result = in_guest(&sh, kernel, cpus, command, output);
+                (held, result)
+            })
+        });
+        Vec::from_iter(guests).into_iter().try_for_each(|guest| {
+            let (held, result) = guest.join().expect("a guest's thread does not panic");
+            std::io::stdout().write_all(&held)?;
+            result
+        })
+    })
+}
+
+fn in_guest(sh: &Shell, kernel: &Kernel, cpus: u32, command: &str, output: &mut dyn Write) -> Result<()> {
+    writeln!(output, "In a guest with Linux {}:", kernel.release)?;
+    // Under emulation a kernel now and then panics by itself.
+    let status = kernel.run(sh, cpus, command, output).or_else(|error| {
+        writeln!(output, "{error:#}\nTrying once more.")?;
+        kernel.run(sh, cpus, command, output)
+    })?;
+    ensure!(status == 0, "the command failed with status {status} under Linux {}", kernel.release);
     Ok(())
 }
 
@@ -135,7 +168,8 @@ pub fn in_arm64_guests(
 
 fn integration_tests(sh: &Shell) -> Result<PathBuf> {
     let messages =
-        cmd!(sh, "cargo test --locked --no-run --message-format=json-render-diagnostics").read()?;
+        cmd!(sh, "cargo test --locked --profile {PROFILE} --no-run --message-format=json-render-diagnostics")
+            .read()?;
     let executables = messages.split("\"executable\":\"").skip(1).filter_map(|rest| rest.split('"').next());
     executables
         .into_iter()
@@ -146,7 +180,7 @@ fn integration_tests(sh: &Shell) -> Result<PathBuf> {
 
 pub fn lint(sh: &Shell) -> Result<()> {
     cmd!(sh, "cargo fmt --all --check").run()?;
-    cmd!(sh, "cargo clippy --locked --all-targets -- -D warnings").run()?;
+    cmd!(sh, "cargo clippy --locked --profile {PROFILE} --all-targets -- -D warnings").run()?;
     for cpu in dist::CPUS {
         ebpf::cargo(sh, "clippy", cpu)?.args(["--", "-D", "warnings"]).run()?;
     }

@@ -3,6 +3,7 @@
 //! The guest sees this machine's files read-only at the same paths, and has no network. Its /tmp and
 //! /boot are its own.
 
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Child;
@@ -82,7 +83,7 @@ impl Kernel {
     }
 
     /// Gives the command's exit status. An error means that the guest itself failed.
-    pub fn run(&self, sh: &Shell, cpus: u32, command: &str) -> Result<i32> {
+    pub fn run(&self, sh: &Shell, cpus: u32, command: &str, output: &mut dyn Write) -> Result<i32> {
         let scratch = sh.create_temp_dir()?;
         let (scratch, Self { release, folder }) = (scratch.path(), self);
         let initrd = self.make_initrd(sh, scratch)?;
@@ -126,7 +127,7 @@ impl Kernel {
         // QEMU would truncate a file that our own output goes to.
         let mut qemu =
             Helper(std::process::Command::from(qemu).stdout(std::process::Stdio::piped()).spawn()?);
-        std::io::copy(&mut qemu.0.stdout.take().context("QEMU has no output")?, &mut std::io::stdout())?;
+        std::io::copy(&mut qemu.0.stdout.take().context("QEMU has no output")?, output)?;
         let ended = qemu.0.wait()?;
         match sh.read_file(control.join("status")) {
             Ok(status) => Ok(status.trim().parse()?),

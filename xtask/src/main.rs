@@ -3,6 +3,7 @@
 mod arm64;
 mod bench;
 mod check;
+mod clickhouse;
 mod dist;
 mod ebpf;
 mod guest;
@@ -44,6 +45,9 @@ enum Task {
     Bench {
         /// Only these, as docs/performance.md names them
         sections: Vec<String>,
+        /// The length of the section `soak`, which runs only if it is named
+        #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+        minutes: u32,
     },
     /// Build target/dist/prof, which is fully static
     Dist {
@@ -72,8 +76,8 @@ fn main() -> Result<()> {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }
         Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
-        Task::Bench { sections } => bench::run(&sh, &sections),
         Task::Dist { cpu } => dist::build_for(&sh, &cpu).map(|program| println!("{}", program.display())),
+        Task::Bench { sections, minutes } => bench::run(&sh, &sections, minutes),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
     }
 }

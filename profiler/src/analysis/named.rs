@@ -2,12 +2,15 @@
 //!
 //! It refers to no machine and no symbol table. So it can be drawn, exported, or merged with another.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
 use super::Weight;
 use super::paths::{PathId, Paths};
+use crate::labels::Labels;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,7 +39,7 @@ pub struct NamedFrame {
 }
 
 impl NamedFrame {
-    pub(super) fn marker(name: &str, kind: FrameKind) -> Self {
+    pub fn marker(name: &str, kind: FrameKind) -> Self {
         Self { name: name.into(), kind, is_inlined: false, has_symbol: true, file: None, line: None }
     }
 }
@@ -48,18 +51,24 @@ pub struct CodeFile {
     pub build_id: Option<String>,
 }
 
-/// A thread that changes its name counts as another.
+/// A thread that changes its name or its labels counts as another.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize)]
 pub struct Thread {
     pub name: String,
     pub pid: u32,
     pub tid: u32,
+    /// Only an agent's recordings have them.
+    #[serde(skip)]
+    pub labels: Arc<Labels>,
 }
 
 #[derive(Clone, Copy)]
 pub struct NamedSample {
+    /// Nanoseconds: since 1970 in an agent's recording, and otherwise since the machine started.
     pub time: u64,
     pub period: u64,
+    /// More than one where a server has summed them.
+    pub samples: u64,
     pub path: PathId,
     /// An index into the profile's threads.
     pub thread: u32,
@@ -86,14 +95,15 @@ pub struct NamedProfile {
 impl NamedSample {
     #[inline]
     pub fn weight(&self) -> Weight {
-        Weight { period: self.period, samples: 1 }
+        Weight { period: self.period, samples: self.samples }
     }
 }
 
 impl Series {
     pub fn total(&self) -> Weight {
-        let period = self.samples.iter().fold(0, |sum: u64, sample| sum.wrapping_add(sample.period));
-        Weight { period, samples: self.samples.len() as u64 }
+        let mut total = Weight::default();
+        self.samples.iter().for_each(|sample| total += sample.weight());
+        total
     }
 
     /// By path: the weight of the samples that end there.

@@ -7,7 +7,7 @@ use hashbrown::HashMap;
 use indexmap::IndexSet;
 
 use super::StackId;
-use crate::machine::CommId;
+use crate::machine::{CommId, LabelsId};
 use crate::perfdata::record::Origin;
 
 /// One sample, with its stack interned.
@@ -15,9 +15,12 @@ use crate::perfdata::record::Origin;
 pub struct Hit {
     pub origin: Origin,
     pub comm: CommId,
+    pub labels: LabelsId,
     pub stack: StackId,
     pub ip: u64,
     pub period: u64,
+    /// More than one where a server has summed them.
+    pub samples: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -106,7 +109,7 @@ impl Profile {
     pub fn add(&mut self, hit: Hit) {
         let Origin { event, pid, tid, cpu, .. } = hit.origin;
         let group = self.grouping.mask(Group { comm: Some(hit.comm), pid: Some(pid), tid: Some(tid), cpu });
-        let weight = Weight { period: hit.period, samples: 1 };
+        let weight = Weight { period: hit.period, samples: hit.samples };
         let group = self.groups.insert_full((event, group)).0 as u32;
         if self.firsts.len() <= hit.stack.index() {
             self.firsts.resize(hit.stack.index() + 1, Default::default());

@@ -47,6 +47,10 @@ fn is_unmended(version: &str) -> bool {
     matches!(numbers[..], [5, 19, ..] | [6, 0 | 2 | 3, ..] | [6, 1, 0..39])
 }
 
+pub fn cpu_count() -> usize {
+    Sysfs::get().cpus("online").len().max(1)
+}
+
 pub fn has_proc() -> bool {
     std::path::Path::new("/proc/self/maps").exists()
 }
@@ -200,6 +204,16 @@ pub fn describe() -> Features {
 pub fn now() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     (time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64).wrapping_add_signed(-time_namespace_offset())
+}
+
+/// What to add to [`now`], wrapping, for the nanoseconds since 1970. Only a step of that clock, or a sleep, changes it.
+pub fn clock_offset() -> u64 {
+    let reading = |_| {
+        let (before, wall) = (now(), std::time::UNIX_EPOCH.elapsed().unwrap_or_default());
+        (now().wrapping_sub(before), (wall.as_nanos() as u64).wrapping_sub(before))
+    };
+    // We may be preempted between the clocks.
+    (0..3).map(reading).min().map_or(0, |(_, offset)| offset)
 }
 
 /// The kernel's records are on the machine's clock, whatever time namespace their reader is in.

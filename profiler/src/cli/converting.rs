@@ -3,22 +3,18 @@
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::sync_channel;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 
+use super::fleet::as_url;
 use super::reading::{Opened, Reading};
 use super::{Global, print};
 use crate::analysis::named::{NamedProfile, Series};
-use crate::analysis::naming::{Namer, PathFinder};
 use crate::perfdata::payload::OFF_CPU_EVENT;
-use crate::replay::{Item, Replay};
+use crate::replay::Replay;
 use crate::symbols::Detail;
 use crate::text::{base_name, printable_path};
-
-/// So few that their stacks stay in the CPU's cache.
-const SAMPLES_A_STRETCH: usize = 32 << 10;
 
 /// A file, or standard output.
 pub struct Destination(PathBuf);
@@ -54,26 +50,7 @@ pub fn has_extension(path: &Path, wanted: &str) -> bool {
 
 /// Plays all of it. Also gives what was cut or lost, which the user has been told.
 pub fn read_named(mut replay: Replay) -> (NamedProfile, Vec<String>) {
-    let (mut namer, (sender, stretches)) = (Namer::default(), sync_channel(2));
-    let finder = std::thread::spawn(move || {
-        let mut finder = PathFinder::default();
-        stretches.into_iter().for_each(|stretch| finder.add(stretch));
-        finder
-    });
-    let mut has_more = true;
-    while has_more {
-        has_more = replay.advance(|item| {
-            if let Item::Sample(hit) = item {
-                namer.add(hit)
-            }
-        });
-        if !has_more || namer.pending() >= SAMPLES_A_STRETCH {
-            let stretch = namer.take_stretch(replay.take_stacks(), &replay.symbolizer.names, &replay.machine);
-            sender.send(stretch).expect("the finder waits for all stretches");
-        }
-    }
-    drop(sender);
-    let profile = namer.finish(finder.join().expect("the finder does not panic"), &replay.metadata.events);
+    let profile = replay.named();
     let problems = replay.quality.problems();
     replay.finish();
     (profile, problems)
@@ -115,7 +92,8 @@ pub fn convert(
     let off_cpu = reading.sampling.off_cpu.then(|| OFF_CPU_EVENT.to_owned());
     let event = if records { off_cpu } else { reading.sampling.events.lists.pop().map(|list| list.text) };
     let source = if records { "Live recording".into() } else { printable_path(reading.input()) };
-    let title = reading.describe().unwrap_or_else(|| base_name(&source).to_owned());
+    let source = if as_url(Path::new(&*source)).is_some() { &source } else { base_name(&source) };
+    let title = reading.describe().unwrap_or_else(|| source.to_owned());
     let detail = Detail { inlined: reading.shows_inlined(), lines: with_lines, ..Detail::default() };
     let Opened { replay, status } = reading.open(global, records, detail, true)?;
     let ended = replay.metadata.modified.unwrap_or_else(SystemTime::now);

@@ -186,6 +186,7 @@ fn parse_type(text: &str) -> Result<String> {
 impl What {
     fn tracing(self) -> Tracing {
         Tracing::Locks(LockTracing {
+            off_cpu: false,
             user: !self.kernel_only,
             kernel: !self.user_only,
             idle: self.idle,
@@ -359,6 +360,7 @@ fn read(
 ) -> Result<(Opened, Contention)> {
     let detail = Detail { inlined: inlined && reading.shows_inlined(), ..Detail::default() };
     let records = reading.records(true);
+    reading.refuse_server("single locks, only the stacks that `prof flamegraph -e lock-wait` draws")?;
     let mut opened = reading.open(global, records, detail, true)?;
     let mut contention = opened.replay.contention()?;
     contention.retain(filter, &opened.replay.symbolizer.names);

@@ -14,7 +14,9 @@ use rustix::fs::FileType;
 
 use super::Global;
 use super::choice::Targeting;
+use super::fleet::{Credentials, as_url};
 use super::record::Sampling;
+use super::slicing::Slicing;
 use crate::analysis::Selection;
 use crate::binary::{Locator, Root};
 use crate::capture::Tracing;
@@ -41,7 +43,7 @@ pub fn is_pipe(file: &impl AsFd) -> bool {
 
 #[derive(Args)]
 pub struct Reading {
-    /// The recording to read, or - [default: a pipe on standard input, or else perf.data]
+    /// The recording to read, an agent's folder, ClickHouse's URL, or - [default: a pipe on standard input, or else perf.data]
     #[arg(short, long, value_name = "FILE")]
     pub input: Option<PathBuf>,
     /// When recording, also keep the recording in this file
@@ -50,6 +52,10 @@ pub struct Reading {
     /// Only samples in START,STOP (seconds), or in parts such as 10%-20% or 10%/2
     #[arg(long, value_name = "RANGES")]
     time: Option<TimeRanges>,
+    #[command(flatten)]
+    slicing: Slicing,
+    #[command(flatten)]
+    credentials: Credentials,
     /// Leave out the frames further than this from the leaf
     #[arg(long, value_name = "FRAMES", value_parser = value_parser!(u32).range(1..))]
     max_stack: Option<u32>,
@@ -124,6 +130,7 @@ pub fn without_letters(command: Command, flags: &[&str]) -> Command {
 }
 
 pub fn open_input(path: &Path) -> Result<Input> {
+    ensure!(as_url(path).is_none(), "this command needs a recording, and a server has only sums of stacks");
     if path == Path::new("-") {
         ensure!(
             !std::io::stdin().is_terminal(),
@@ -142,6 +149,16 @@ pub fn open_input(path: &Path) -> Result<Input> {
         }
         Err(error) => Err(error).context(format!("cannot open {name}")),
     }
+}
+
+/// Where the `-i` of each viewing command becomes a source of records. `options.filter.slice` is what
+/// `--since`, `--until` and `--where` ask for.
+pub fn replay_source(path: &Path, credentials: &Credentials, options: Options) -> Result<Replay> {
+    if let Some(url) = as_url(path) {
+        return credentials.replay(url, options);
+    }
+    credentials.check_unused()?;
+    Replay::start(open_input(path)?, options)
 }
 
 /// For commands that only need to know what a recording sampled.
@@ -168,6 +185,13 @@ impl Reading {
                 .is_ok_and(|path| self.input().canonicalize().is_ok_and(|input| input == path));
         let is_input = is_input || self.save.as_deref() == Some(path);
         ensure!(!is_input, "{} is the recording itself: name another output", printable_path(path));
+        Ok(())
+    }
+
+    /// For a command that needs more than the sums of stacks that a server has.
+    pub fn refuse_server(&self, lacking: &str) -> Result<()> {
+        let is_server = self.input.as_deref().and_then(as_url).is_some();
+        ensure!(!is_server, "ClickHouse has no {lacking}: read the agent's folder on its host");
         Ok(())
     }
 
@@ -199,16 +223,23 @@ impl Reading {
         );
         let path = if records { PathBuf::new() } else { self.input().to_owned() };
         let mut options = Options {
-            filter: Filter { times: self.time, ..Filter::default() },
+            filter: Filter { times: self.time, slice: self.slicing.slice()?, ..Filter::default() },
             locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
                 .with_debuginfod(),
             kernel_files: KernelFiles::open(self.vmlinux, self.kallsyms)?,
             detail: Detail { mangled: self.no_demangle, native: self.no_python, ..detail },
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
         };
-        let (input, status) = if records {
+        let (replay, status) = if records {
+            ensure!(
+                options.filter.slice.is_everything(),
+                "--since, --until and --where need an agent's recordings: name them with -i"
+            );
+            self.credentials.check_unused()?;
             let settings = self.sampling.settings(global, self.command, self.tracing)?;
-            record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?
+            let (input, status) =
+                record_now(Settings { stdout_is_ours: true, ..settings }, self.save.as_deref())?;
+            (Replay::start(input, options)?, status)
         } else {
             let Targeting { pid, tid, cpu, .. } = self.sampling.targeting.clone();
             let filters = Sampling {
@@ -225,9 +256,9 @@ impl Reading {
                 "flags for recording need something to record instead of a file: add `-- COMMAND`"
             );
             options.filter = Filter { pids: pid, tids: tid, cpus: cpu.unwrap_or_default(), ..options.filter };
-            (open_input(&path)?, 0)
+            (replay_source(&path, &self.credentials, options)?, 0)
         };
-        Ok(Opened { replay: Replay::start(input, options)?, status })
+        Ok(Opened { replay, status })
     }
 }
 

@@ -86,6 +86,8 @@ pub struct Images {
     /// The number tells apart images with the same path and file: by pid, or by address.
     ids: HashMap<(Box<[u8]>, FileId, u64), ImageId>,
     build_ids: HashMap<Box<[u8]>, BuildId>,
+    /// Places in `list` whose images have been forgotten.
+    free: Vec<ImageId>,
     pub python: PythonFunctions,
 }
 
@@ -149,7 +151,16 @@ impl Images {
             ImageKind::EntryTrampoline | ImageKind::Python => (0, 0),
             ImageKind::Module { .. } | ImageKind::KernelGenerated => (start, 0),
         };
-        Mapping { start, end, file_offset, image: self.add(kind, mmap, instance) }
+        let is_placed_kernel = matches!(kind, ImageKind::Kernel { anchor: Some(_) });
+        let image = self.add(kind, mmap, instance);
+        // A folder may span several boots. The offsets of a kernel are its addresses in the first.
+        let file_offset = match (&self[image].kind, is_placed_kernel) {
+            (ImageKind::Kernel { anchor: Some((_, first)) }, true) => {
+                file_offset.wrapping_add(first.wrapping_sub(mmap.file_offset))
+            }
+            _ => file_offset,
+        };
+        Mapping { start, end, file_offset, image }
     }
 
     pub(super) fn intern_generated_kernel_code(&mut self, name: &[u8], start: u64) -> ImageId {
@@ -178,16 +189,23 @@ impl Images {
                 ImageKind::Anonymous => format!("[JIT] tid {}", mmap.pid),
                 _ => printable(mmap.path).into_owned(),
             };
-            self.list.push(Image {
+            let image = Image {
                 kind,
                 path: mmap.path.into(),
                 file: mmap.file,
                 pid: mmap.pid,
                 start: mmap.start,
                 name,
-            });
-            ImageId(self.list.len() as u32 - 1)
+            };
+            let id = self.free.pop().unwrap_or(ImageId(self.list.len() as u32));
+            self.list.splice(id.0 as usize..self.list.len().min(id.0 as usize + 1), [image]);
+            id
         })
+    }
+
+    /// The ids of the others will stand for new images.
+    pub(super) fn retain(&mut self, is_used: impl Fn(ImageId) -> bool) {
+        self.free.extend(self.ids.extract_if(|_, id| !is_used(*id)).map(|(_, id)| id));
     }
 }
 

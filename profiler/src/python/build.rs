@@ -63,6 +63,7 @@ const PYTHON_3_14: Layout =
     Layout { frame_owner: 74, code_first_traceable: 192, code_instructions: 208, ..PYTHON_3_13 };
 
 /// A file that holds the interpreter.
+#[derive(Clone)]
 pub enum Build {
     /// With the file's own addresses.
     Known(Loaded),

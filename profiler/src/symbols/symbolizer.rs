@@ -30,6 +30,13 @@ pub struct Detail {
     pub mangled: bool,
     /// The evaluator's frames instead of Python's.
     pub native: bool,
+    /// No file is opened for what the recording does not name.
+    pub only_embedded: bool,
+}
+
+impl Detail {
+    pub const ONLY_EMBEDDED: Self =
+        Self { inlined: false, lines: false, mangled: false, native: false, only_embedded: true };
 }
 
 pub struct Symbolizer {
@@ -69,10 +76,19 @@ impl Symbolizer {
         &self.locator
     }
 
-    /// Takes in names that the recording holds.
-    pub fn embed(&mut self, path: &[u8], file: FileId, functions: &[NamedRange]) {
+    /// Takes in names that the recording holds. `shift` is added to their starts.
+    pub fn embed(&mut self, path: &[u8], file: FileId, functions: &[NamedRange], shift: u64) {
         let names = self.embedded.entry((path.into(), file)).or_default();
-        names.extend(functions.iter().map(|function| (function.start, function.clone().into_owned())));
+        for function in functions {
+            let start = function.start.wrapping_add(shift);
+            // Each recording of a folder has most of them again.
+            if names
+                .get(&start)
+                .is_none_or(|known| (known.size, &known.name) != (function.size, &function.name))
+            {
+                names.insert(start, NamedRange { start, ..function.clone().into_owned() });
+            }
+        }
     }
 
     /// Takes in the name that some generated code has from now on.
