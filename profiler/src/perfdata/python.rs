@@ -8,7 +8,7 @@ pub struct PythonFrame(pub u64);
 
 impl PythonFrame {
     pub const LINES: u64 = 1 << 24;
-    const FUNCTIONS: u32 = 1 << 28;
+    pub const FUNCTIONS: u32 = 1 << 28;
     const DEPTH_SHIFT: u32 = 52;
 
     pub fn new(depth: usize, function: u32, line: u32) -> Self {

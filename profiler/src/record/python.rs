@@ -22,6 +22,8 @@ use crate::text::{base_name, count};
 const MAX_CODES: usize = 1 << 15;
 /// More distinct functions than any program has, unless it makes up names without end.
 const MAX_FUNCTIONS: usize = 1 << 20;
+/// An agent forgets them all when they are more than this.
+const MAX_KEPT_FUNCTIONS: usize = 1 << 15;
 
 const MAX_EVALUATOR_BYTES: u32 = 64 << 10;
 
@@ -57,6 +59,8 @@ pub struct Pythons {
     unknown: HashMap<u32, String>,
     /// Files and names.
     functions: IndexSet<(String, String), RandomState>,
+    /// The number of the first of those. A wait that is still open may have an earlier one.
+    first_number: u32,
     /// By key, each with the number of its function: since the kernel last forgot them, and before.
     codes: [HashMap<u64, (u32, Lines)>; 2],
     /// The time and thread of the last walk, and its frames.
@@ -117,7 +121,7 @@ impl Pythons {
         let new = (self.functions.len() < MAX_FUNCTIONS).then_some(());
         let known = self.functions.get_index_of(&function);
         if let Some(number) = known.or_else(|| new.map(|()| self.functions.insert_full(function).0)) {
-            self.codes[0].insert(key, (number as u32, lines));
+            self.codes[0].insert(key, ((self.first_number + number as u32) % PythonFrame::FUNCTIONS, lines));
         }
     }
 
@@ -201,15 +205,41 @@ impl Pythons {
         true
     }
 
+    /// For an agent, between two recordings.
+    pub fn prune(&mut self) {
+        if self.functions.len() > MAX_KEPT_FUNCTIONS {
+            self.first_number = (self.first_number + self.functions.len() as u32) % PythonFrame::FUNCTIONS;
+            (self.functions, self.codes) = Default::default();
+            self.kernel.iter().for_each(KernelPythons::forget_code);
+        }
+    }
+
+    fn function(&self, number: u32) -> Option<&(String, String)> {
+        self.functions.get_index((number.wrapping_sub(self.first_number) % PythonFrame::FUNCTIONS) as usize)
+    }
+
     /// Such as `threading.py:Thread.join`.
-    pub fn label(&self, number: u32) -> String {
-        let (file, name) = &self.functions[number as usize];
-        format!("{}:{name}", base_name(file))
+    pub fn label(&self, number: u32) -> Option<String> {
+        self.function(number).map(|(file, name)| format!("{}:{name}", base_name(file)))
     }
 
     /// The record that names a function.
-    pub fn describe(&self, number: u32) -> Extension<'_> {
-        let (file, name) = &self.functions[number as usize];
-        Extension::PythonFunction { number, file: file.as_bytes(), name: name.as_bytes() }
+    pub fn describe(&self, number: u32) -> Option<Extension<'_>> {
+        let (file, name) = self.function(number)?;
+        Some(Extension::PythonFunction { number, file: file.as_bytes(), name: name.as_bytes() })
     }
+}
+
+#[test]
+fn a_number_from_before_pruning_names_no_later_function() {
+    let mut pythons = Pythons::default();
+    pythons
+        .functions
+        .extend((0..=MAX_KEPT_FUNCTIONS).map(|number| ("old.py".to_owned(), number.to_string())));
+    pythons.prune();
+    pythons.functions.insert(("/new.py".to_owned(), "f".to_owned()));
+    assert_eq!(
+        [0, MAX_KEPT_FUNCTIONS as u32 + 1].map(|number| pythons.label(number)),
+        [None, Some("new.py:f".to_owned())]
+    );
 }

@@ -199,8 +199,10 @@ impl Stream {
             self.names.add_user_stack(space, &stack.user);
         }
         for function in stack.python.iter().map(|frame| frame.function()) {
-            if self.names.python_functions.insert(function) {
-                Record::Extension(self.pythons.describe(function)).write(origin, &mut self.records);
+            if self.names.python_functions.insert(function)
+                && let Some(name) = self.pythons.describe(function)
+            {
+                Record::Extension(name).write(origin, &mut self.records);
             }
         }
         if stack.kernel.is_empty() {
@@ -390,7 +392,7 @@ impl Stream {
             told,
             late,
             kernel,
-            pythons: _,
+            pythons,
             jit: _,
             held: _,
             reread: _,
@@ -399,6 +401,7 @@ impl Stream {
             writer: _,
         } = self;
         kernel.tick();
+        pythons.prune();
         files.retain(&used);
         uploads.iter_mut().for_each(|uploads| uploads.retain_tables(&used));
         cgroups.retain(|pid| machine.process(pid).is_some());

@@ -80,7 +80,7 @@ pub(super) fn functions<'a>(stream: &Stream, actor: &'a Actor, options: &LockTra
             }
         }
         // Python's joins, conditions and queues all sleep on its plain locks.
-        let in_python = stack.python.first().map(|frame| stream.pythons.label(frame.function()));
+        let in_python = stack.python.first().and_then(|frame| stream.pythons.label(frame.function()));
         found.innermost = in_python.and_then(|label| locks::known(&label, false)).or(found.innermost);
         found
     })
