@@ -63,6 +63,8 @@ impl Sandbox {
     fn folded(&self, source: &str, flags: &str) -> BTreeMap<String, u64> {
         let folded =
             self.ok(&format!("prof export --format folded --no-inline -i '{source}' {flags}")).stdout;
+        // The server has no pids.
+        let folded = Regex::new(r"\[JIT\] tid \d+").unwrap().replace_all(&folded, "[JIT]");
         let mut weights = BTreeMap::new();
         for (stack, weight) in folded.lines().map(|line| line.rsplit_once(' ').unwrap()) {
             *weights.entry(stack.to_owned()).or_default() += weight.parse::<u64>().unwrap();
@@ -209,7 +211,7 @@ fn clickhouse_gives_each_view_what_the_folder_gives() {
     host.work(
         r#"./chain 300 5
            /usr/bin/python3 -c $'import time\ndef crunch():\n  while time.process_time() < 0.5: sum(range(999))\ncrunch()'
-           node --perf-basic-prof -e 'function churn() { for (let i = 0; i < 1e6; i++) globalThis.last = i }
+           node --perf-basic-prof --no-logfile-per-isolate --logfile=/dev/null -e 'function churn() { for (let i = 0; i < 1e6; i++) globalThis.last = i }
                while (process.cpuUsage().user < 6e5) churn()' & echo $! >node.pid; wait"#,
     );
     host.drain("d", &["clickhouse"]);
