@@ -40,7 +40,7 @@ const FUNCTION_BYTES: u64 = 2;
 const USER_START: u64 = 1 << 32;
 const KERNEL_START: u64 = 0xffff_9000_0000_0000;
 /// These two keep records under 64 KiB, whatever the server holds.
-const MAX_FRAMES: usize = 4 * MAX_USER_FRAMES as usize;
+const MAX_FRAMES: usize = 4 * MAX_USER_FRAMES;
 const MAX_TEXT_BYTES: usize = 8 << 10;
 
 /// A function, without what differs between hosts and builds.

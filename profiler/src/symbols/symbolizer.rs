@@ -99,6 +99,7 @@ impl Symbolizer {
     /// The machine code of a function, or why it cannot be had.
     pub fn code<'a>(&'a self, images: &'a Images, function: &Function) -> anyhow::Result<Code<'a>> {
         let id = match (function.naming, function.image) {
+            _ if self.detail.only_embedded => anyhow::bail!("a server has only its name"),
             _ if images.is_python(function.image) => {
                 anyhow::bail!("it is Python, with no machine code: `prof report -s srcline` shows its lines")
             }
