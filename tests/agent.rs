@@ -4,7 +4,7 @@ use crate::locks::{locks, time_under};
 use crate::support::cgroup::Cgroup;
 use crate::support::{Output, Sandbox, assert_has, tests_folder};
 
-pub const WHOLE: &str = "with leaf count have the stack: count spin heavy|light work descend main ... _start";
+const WHOLE: &str = "with leaf count have the stack: count spin heavy|light work descend main ... _start";
 
 /// Removes the first recordings of a busy program, and with them the first mention of its functions.
 const LATER_RECORDINGS: &str = r#"start -F 199; await '(($(metric samples_total) > 100))'

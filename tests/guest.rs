@@ -1,6 +1,6 @@
 //! What needs a machine of its own: whole-machine targets, modules and sysctls. `cargo xtask guest` runs these.
 
-use crate::agent::{self, as_nobody_with, capabilities};
+use crate::agent::{as_nobody_with, capabilities};
 use crate::locks::{expect_mmap_lock, locks, with_programs};
 use crate::support::{Sandbox, assert_has};
 
@@ -78,11 +78,12 @@ fn the_whole_machine_is_recorded_even_with_a_cpu_offline() {
 #[ignore = "for a guest"]
 fn the_agent_has_the_whole_machine_through_a_cpus_absence_and_a_step_of_the_clock() {
     let sandbox = guest();
+    // Under emulation the agent lags by seconds, so its queue needs more memory.
     let output = sandbox.ok(&format!(
-        r#". $PROGRAMS/agent.sh; cp chain back; cp $PROF prof; install -d -o 65534 own; online=/sys/devices/system/cpu/cpu1/online
+        r#". $PROGRAMS/agent.sh; cp chain back; install -d -o 65534 own; online=/sys/devices/system/cpu/cpu1/online
         paranoid=/proc/sys/kernel/perf_event_paranoid; undo="echo 1 >$online; echo $(cat $paranoid) >$paranoid"
         trap "$undo" EXIT; echo 0 >$online; echo 2 >$paranoid
-        XDG_CACHE_HOME=$PWD/own {} ./prof agent --dir own/d -F 99 --max-cpu 100 2>log & agent=$!
+        XDG_CACHE_HOME=$PWD/own {} $PROF agent --dir own/d -F 49 --max-cpu 100 --max-memory 1G 2>log & agent=$!
         await 'grep -qs "recording into" log'; ./chain 500
         echo 1 >$online; await 'grep -q "sampling 4 CPUs" log'
         date -s '-1 day' >/dev/null; trap "$undo; date -s '+1 day' >/dev/null" EXIT; await 'grep -q "clock has moved" log'
@@ -94,8 +95,8 @@ fn the_agent_has_the_whole_machine_through_a_cpus_absence_and_a_step_of_the_cloc
     let times: Vec<_> = output.stdout.lines().map(|name| name.split_once('-').unwrap().1).collect();
     assert!(times[times.len() - 1] < times[0], "{}", output.stdout);
     for (range, present, absent) in [("--since 12h", "chain", "back"), ("--until 12h", "back", "chain")] {
-        let samples = sandbox.samples(&format!("-i own/d {range} --comms chain,back"));
-        samples.expect(&format!("at least 5 samples of thread {present} {}", agent::WHOLE));
+        let samples = sandbox.samples(&format!("-i own/d {range} --no-inline --comms chain,back"));
+        samples.expect(&format!("at least 5 samples of thread {present} {WHOLE}"));
         samples.expect(&format!("at most 0 samples of thread {absent}"));
     }
 }

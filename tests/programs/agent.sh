@@ -8,10 +8,12 @@ within() {
 }
 
 await() {
+    # In a guest, each look takes time from what it waits for.
+    local pause=${GUEST_KERNEL:+0.5}
     for _ in $(seq 2400); do
         if eval "$1"; then return; fi
         kill -0 "${agent:-$$}" || break
-        sleep 0.05
+        sleep "${pause:-0.05}"
     done
     echo "never: $1" >&2
     cat ./*log >&2

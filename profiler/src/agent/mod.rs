@@ -27,7 +27,7 @@ use self::worker::Worker;
 use crate::capture::{EventSpec, Frugality, Limits, Live, Session, SessionOptions, Target, Tracing, kernel};
 use crate::labels::Labels;
 use crate::perfdata::features::Features;
-use crate::record::Plan;
+use crate::record::{KernelCode, Parts, Plan};
 use crate::text::printable_path;
 
 /// The rings are drained after about so many samples of a busy machine, within the two limits of each kind.
@@ -92,7 +92,8 @@ pub fn run(settings: Settings) -> Result<()> {
             all_rings_bytes: budget.for_rings(),
         }),
     };
-    let mut notes = Vec::new();
+    // Before the rings begin to fill.
+    let (kernel, mut notes) = (KernelCode::ready(), Vec::new());
     let mut session = Session::open(options, &mut notes)?;
     notes.iter().for_each(|note| log::warn!("{note}"));
     budget.unmapped_bytes = session.unmapped_bytes();
@@ -104,6 +105,7 @@ pub fn run(settings: Settings) -> Result<()> {
     let stored =
         Features { version: Some(crate::record::VERSION.to_owned()), command_line, ..kernel::describe() };
     let stored = stored.stored(&plan.events());
+    let parts = Parts { plan, layout, tables, kernel };
 
     let (queued_bytes, limits) = (AtomicUsize::new(0), Limits { delay: None, duration });
     let ((batches, to_record), (used, spares)) = (channel(), channel());
@@ -115,7 +117,7 @@ pub fn run(settings: Settings) -> Result<()> {
     log::warn!("recording into {}", printable_path(&folder));
     let worker = Worker { shelf, stored, labels, interval, budget, metrics, said: Default::default() };
     std::thread::scope(|scope| {
-        let worker = scope.spawn(|| worker.run(start, plan, layout, tables, to_record, used, &queued_bytes));
+        let worker = scope.spawn(|| worker.run(start, parts, to_record, used, &queued_bytes));
         let ending = live.run(&mut session, None, limits, &mut pacer);
         let bpf_time = session.bpf_run_time();
         drop((pacer, session));

@@ -12,16 +12,15 @@ use super::memory::MemoryBudget;
 use super::metrics::Metrics;
 use super::pacer::{Clocks, Delivery};
 use super::shelf::Shelf;
-use crate::capture::{KernelTables, Moment, kernel};
+use crate::capture::{Moment, kernel};
 use crate::labels::Labels;
-use crate::perfdata::events::Events;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::folder::{Name, SECOND};
 use crate::perfdata::header::Stored;
 use crate::perfdata::order::Batch;
 use crate::perfdata::record::{Origin, Record};
 use crate::perfdata::writer::Writer;
-use crate::record::{Account, Closed, Plan, Recorder};
+use crate::record::{Account, Closed, Parts, Recorder};
 use crate::text::count;
 
 const ZSTD_LEVEL: i32 = 1;
@@ -54,15 +53,13 @@ impl Worker {
     pub fn run(
         mut self,
         start: Clocks,
-        plan: Plan,
-        layout: Events,
-        tables: Option<KernelTables>,
+        parts: Parts,
         deliveries: Receiver<Delivery>,
         used: Sender<Batch>,
         queued_bytes: &AtomicUsize,
     ) -> Account {
         let (mut draft, writer) = self.begin(start);
-        let mut recorder = Recorder::without_end(plan, layout, tables, writer);
+        let mut recorder = Recorder::without_end(parts, writer);
         let mut is_failing = false;
         for Delivery { batch, moment, clocks } in deliveries {
             recorder.add(&batch, moment).expect("the writer keeps its errors for the end");

@@ -31,6 +31,11 @@ pub struct KernelCode {
 }
 
 impl KernelCode {
+    /// Reads the kernel's own symbols at once.
+    pub fn ready() -> Self {
+        Self { core: Kallsyms::of_running_core().into(), ..Self::default() }
+    }
+
     fn core(&self) -> Result<&Kallsyms, Unnamed> {
         let read = || match self.reading.take() {
             Some(thread) => thread.join().expect("reading kallsyms does not panic"),

@@ -24,9 +24,10 @@ use anyhow::{Context, Result};
 use rustix::process::{getpriority_process, setpriority_process};
 
 pub use self::account::{Account, own_cpu_time};
+pub use self::kernel_code::KernelCode;
 pub use self::output::Output;
 pub use self::plan::Plan;
-pub use self::recorder::Recorder;
+pub use self::recorder::{Parts, Recorder};
 pub use self::stream::Closed;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::command::Child;

@@ -6,6 +6,7 @@ use profiler_common::ring::{self, Detail, Head, event, kind};
 use profiler_common::step::End;
 
 use super::account::Account;
+use super::kernel_code::KernelCode;
 use super::plan::Plan;
 use super::python::Pythons;
 use super::stacks::Unwinder;
@@ -23,6 +24,14 @@ use crate::perfdata::sample::Sample;
 use crate::perfdata::sys::PERF_SAMPLE_ADDR;
 use crate::perfdata::writer::Writer;
 use crate::tracepoint::IP_FIELD;
+
+/// What an agent's recorder is made of, on the thread that is to run it.
+pub struct Parts {
+    pub plan: Plan,
+    pub layout: Events,
+    pub tables: Option<KernelTables>,
+    pub kernel: KernelCode,
+}
 
 pub struct Recorder {
     plan: Plan,
@@ -71,8 +80,9 @@ impl Recorder {
     }
 
     /// For an agent, whose recordings follow one another: see [`Self::turn_to`].
-    pub fn without_end(plan: Plan, layout: Events, tables: Option<KernelTables>, writer: Writer) -> Self {
+    pub fn without_end(Parts { plan, layout, tables, kernel }: Parts, writer: Writer) -> Self {
         let mut recorder = Self::new(plan, layout, tables, writer);
+        recorder.stream.kernel = kernel;
         recorder.stream.begin_sparse();
         recorder
     }
