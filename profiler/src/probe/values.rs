@@ -272,7 +272,7 @@ impl<'a> Scope<'a> {
             (Type::Record(record), _)
                 if in_memory(*record) != Some(true)
                     && count_floats(&kind, 0)
-                        .is_some_and(|count| (1..=native::MAX_VECTOR_RESULTS).contains(&count)) =>
+                        .is_some_and(|count| (1..native::MAX_VECTOR_RESULTS + 1).contains(&count)) =>
             {
                 Content::Missing(Missing::InVectorRegister).into()
             }
