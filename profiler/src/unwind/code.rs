@@ -39,7 +39,7 @@ pub trait Frames {
 pub struct Executed {
     pub bytes: u64,
     pub flow: Flow,
-    /// For a jump: whether what follows is likely to be more of the same function.
+    /// For a jump, or a call that may not return: whether what follows is likely to be more of the same function.
     pub may_go_on: bool,
 }
 
@@ -186,7 +186,7 @@ impl Tracer<'_> {
                 target
                     .into_iter()
                     .for_each(|start| self.paths.push_front((start, State::on_entry(self.cpu))));
-                self.paths.push_back((next, state));
+                self.paths.extend(may_go_on.then_some((next, state)));
             }
             Flow::IndirectJump | Flow::Return | Flow::Stop => {}
         }

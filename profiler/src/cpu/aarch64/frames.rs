@@ -5,7 +5,7 @@ use std::ops::Range;
 use profiler_common::cpu::aarch64::SIGNAL_CONTEXT;
 use profiler_common::cpu::aarch64::register::SP;
 
-use super::decode::{BTI_C, BYTES, Effect, PACIASP, Word, operands, words};
+use super::decode::{BTI_C, BYTES, Effect, NOP, PACIASP, Word, operands, words};
 use crate::cpu::Flow;
 use crate::unwind::{Executed, Frames, State, Trampoline};
 
@@ -50,9 +50,11 @@ impl Frames for Aarch64 {
             }
             effect => effect.written().for_each(|register| state.overwrite(register)),
         }
-        let may_go_on =
-            state.has_frame_pointer() && !first(&code[BYTES as usize..]).is_some_and(starts_function);
-        Some(Executed { bytes: BYTES, flow: word.flow(address), may_go_on })
+        let flow = word.flow(address);
+        let next = words(code, 0).skip(1).take(16).map(|(_, word)| word).find(|&word| word != NOP);
+        let may_go_on = (state.has_frame_pointer() || matches!(flow, Flow::Call(_)))
+            && !next.is_some_and(|next| next == BTI_C || starts_function(next));
+        Some(Executed { bytes: BYTES, flow, may_go_on })
     }
 
     fn trampolines(&self) -> &'static [Trampoline] {
@@ -102,7 +104,7 @@ impl Frames for Aarch64 {
 pub fn stubs(code: &[u8], address: u64) -> Vec<(Range<u64>, u64)> {
     let (mut stubs, mut start, mut slot) = (Vec::new(), None, None);
     for ((address, word), operand) in words(code, address).zip(operands(words(code, address))) {
-        if word != super::decode::NOP {
+        if word != NOP {
             start.get_or_insert(address);
         }
         if matches!(word.effect(address), Effect::Transfer(load) if load.is_load && load.first == 17) {

@@ -86,7 +86,11 @@ impl Frames for X86 {
             self.by_width(instruction.is_ip_rel_memory_operand(), instruction.op0_kind() == OpKind::Memory);
         let may_go_on = ((is_stub && rest.first() == Some(&0x68)) || state.has_frame_pointer())
             && !rest.starts_with(self.prologue());
-        Some(Executed { bytes: instruction.len() as u64, flow, may_go_on })
+        Some(Executed {
+            bytes: instruction.len() as u64,
+            flow,
+            may_go_on: may_go_on || matches!(flow, Flow::Call(_)),
+        })
     }
 
     fn trampolines(&self) -> &'static [Trampoline] {
