@@ -109,7 +109,9 @@ fn copies_of_stacks_are_unwound_and_can_be_dropped() {
     needs!("sampling", "gcc", "perf");
     let sandbox = Sandbox::with_chain();
     // A random gap of up to 8 KiB lies between the frames and the environment, and the copy must span it.
-    sandbox.ok(&format!("{PERF_RECORD} --call-graph dwarf,16384 env -i SECRET=on-the-stack ./chain 400 5"));
+    // The secret must not be in perf's command line, which each copy of the file keeps.
+    let command = "sh -c 'exec env -i SECRET=$SECRET ./chain 400 5'";
+    sandbox.ok(&format!("export SECRET=on-the-stack; {PERF_RECORD} --call-graph dwarf,16384 {command}"));
     let expected =
         "at least 100 samples have the stack: count spin heavy|light work descend{5} main ... _start";
     sandbox.samples("").expect(expected);
