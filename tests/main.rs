@@ -16,6 +16,7 @@ mod fleet;
 mod go;
 mod guest;
 mod i386;
+mod install;
 mod jit;
 mod kernel_fixtures;
 mod locks;

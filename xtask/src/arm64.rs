@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
 use crate::guest::{Kernel, unpack_modules};
-use crate::{dist, packages, root, tool_cache};
+use crate::{dist, packages, target_folder, tool_cache};
 
 const PACKAGES: &[&str] = &["qemu-system-arm", "cpio", "kmod", "xz-utils"];
 const INIT: &str = include_str!("../guest/arm64-init.sh");
@@ -17,7 +17,7 @@ const LIBRARIES: &str = "/usr/aarch64-linux-gnu/lib";
 pub fn prepare(sh: &Shell, version: &str) -> Result<()> {
     packages::install(sh, PACKAGES)?;
     let (kernel, prof) = (fetch(sh, version)?, dist::compile(sh, "aarch64", "emulated")?);
-    let guest = root().join("target/arm64-guest");
+    let guest = target_folder()?.join("arm64-guest");
     sh.remove_path(&guest)?;
     let _inside = sh.push_dir(sh.create_dir(guest.join("root"))?);
     sh.copy_file(kernel.folder.join(format!("boot/vmlinuz-{}", kernel.release)), "../kernel")?;

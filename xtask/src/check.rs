@@ -21,6 +21,7 @@ const PACKAGES: &[&str] = &[
     "debuginfod",
     "default-jdk-headless",
     "dwz",
+    "fish",
     "g++",
     "gdb",
     "golang-go",
@@ -30,6 +31,8 @@ const PACKAGES: &[&str] = &[
     "linux-perf",
     "lld-22",
     "llvm-22",
+    "make",
+    "man-db",
     "mold",
     "musl-tools",
     "openssl",
@@ -44,6 +47,7 @@ const PACKAGES: &[&str] = &[
     "binutils-powerpc64-linux-gnu",
     "util-linux",
     "xz-utils",
+    "zsh",
     "zstd",
 ];
 
@@ -59,6 +63,7 @@ pub fn test(sh: &Shell) -> Result<()> {
     });
     let (prof, tests) = fetched.and(built)?;
     sh.set_var("PROF", prof);
+    sh.set_var("XTASK", std::env::current_exe()?);
     optional(arm64::prepare(sh, guest::KERNELS[0]))?;
     cmd!(sh, "cargo test --locked --profile {PROFILE} --lib --bins").run()?;
     cmd!(sh, "bash xtask/run-tests.sh {tests}").run()?;
@@ -96,7 +101,7 @@ fn is_ci() -> bool {
 /// Runs the tests that are for guests only, or those that match `filters`.
 pub fn guest_tests(sh: &Shell, versions: &[String], filters: &[String]) -> Result<()> {
     let (prof, tests) =
-        (sh.var_os("PROF").map_or_else(|| dist::build(sh), |prof| Ok(prof.into()))?, integration_tests(sh)?);
+        (dist::given_or_built(sh)?, integration_tests(sh)?);
     let filters = if filters.is_empty() { "guest::".to_owned() } else { filters.join(" ") };
     let command = format!(
         "CI=true PROF='{}' bash xtask/run-tests.sh '{}' --include-ignored {filters}",
@@ -190,7 +195,7 @@ pub fn lint(sh: &Shell) -> Result<()> {
             .read()
             .map(|list| list.lines().map(str::to_owned).collect::<Vec<_>>())
     };
-    let (scripts, c, cpp, go) = (files("*.sh")?, files("*.c")?, files("*.cc")?, files("*.go")?);
+    let (scripts, c, cpp, go) = ([files("*.sh")?, files("*.bash")?].concat(), files("*.c")?, files("*.cc")?, files("*.go")?);
     cmd!(sh, "shellcheck .ci/run {scripts...}").quiet().run()?;
     // Some programs have arrays only to make their frames large.
     cmd!(sh, "gcc -fsyntax-only -Wall -Werror -Wno-unused-but-set-variable -DROOM=1 {c...}").quiet().run()?;

@@ -5,19 +5,28 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::{ebpf, packages, root};
+use crate::{ebpf, packages, target_folder};
 
 pub const CPUS: [&str; 2] = ["x86_64", "aarch64"];
 pub const OWN_CPU: &str = std::env::consts::ARCH;
+
+pub fn debian_name(cpu: &str) -> &'static str {
+    if cpu == "aarch64" { "arm64" } else { "amd64" }
+}
 
 /// The file that users get.
 pub fn build(sh: &Shell) -> Result<PathBuf> {
     build_for(sh, OWN_CPU)
 }
 
+/// The file that `PROF` names, or else a new one.
+pub fn given_or_built(sh: &Shell) -> Result<PathBuf> {
+    sh.var_os("PROF").map_or_else(|| build(sh), |prof| Ok(prof.into()))
+}
+
 pub fn build_for(sh: &Shell, cpu: &str) -> Result<PathBuf> {
     let name = if cpu == OWN_CPU { "prof".to_owned() } else { format!("prof-{cpu}") };
-    let program = sh.create_dir(root().join("target/dist"))?.join(name);
+    let program = sh.create_dir(target_folder()?.join("dist"))?.join(name);
     let built = compile(sh, cpu, "release")?;
     sh.remove_path(&program)?;
     sh.copy_file(built, &program)?;
@@ -30,7 +39,7 @@ pub fn compile(sh: &Shell, cpu: &str, profile: &str) -> Result<PathBuf> {
     let mut cargo = cmd!(sh, "cargo build --profile {profile} --locked --package profiler --target {target}")
         .env("RUSTFLAGS", "-Ctarget-feature=+crt-static");
     if cpu != OWN_CPU {
-        let debian = if cpu == "aarch64" { "arm64" } else { "amd64" };
+        let debian = debian_name(cpu);
         packages::install(
             sh,
             &[&format!("gcc-{}-linux-gnu", cpu.replace('_', "-")), &format!("libc6-dev-{debian}-cross")],
@@ -44,7 +53,7 @@ pub fn compile(sh: &Shell, cpu: &str, profile: &str) -> Result<PathBuf> {
         }
     }
     cargo.run()?;
-    let program = root().join(format!("target/{target}/{profile}/prof"));
+    let program = target_folder()?.join(format!("{target}/{profile}/prof"));
     let headers = cmd!(sh, "readelf --program-headers --dynamic {program}").read()?;
     ensure!(
         !headers.contains("INTERP") && !headers.contains("NEEDED"),

@@ -7,9 +7,11 @@ mod clickhouse;
 mod dist;
 mod ebpf;
 mod guest;
+mod install;
 mod npm;
 mod packages;
 mod pythons;
+mod release;
 
 use std::path::{Path, PathBuf};
 
@@ -49,11 +51,17 @@ enum Task {
         #[arg(long, default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
         minutes: u32,
     },
-    /// Build target/dist/prof, which is fully static
+    /// Build the static prof, its tarball and its .deb, in target/dist
     Dist {
         /// Build for this CPU. For the other one, the file is prof-CPU
         #[arg(long, value_parser = dist::CPUS, default_value = dist::OWN_CPU)]
         cpu: String,
+    },
+    /// Build the static prof, and install it with its unit, man pages and completions
+    Install {
+        /// DESTDIR=DIR, prefix=DIR [default: /usr/local] or sysconfdir=DIR; the environment has them too
+        #[arg(allow_hyphen_values = true)]
+        variables: Vec<String>,
     },
     /// Rebuild the committed BPF objects
     BuildEbpf {
@@ -76,7 +84,8 @@ fn main() -> Result<()> {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }
         Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
-        Task::Dist { cpu } => dist::build_for(&sh, &cpu).map(|program| println!("{}", program.display())),
+        Task::Dist { cpu } => release::build(&sh, &cpu).map(|files| files.iter().for_each(|file| println!("{}", file.display()))),
+        Task::Install { variables } => install::run(&sh, &variables),
         Task::Bench { sections, minutes } => bench::run(&sh, &sections, minutes),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),
     }
@@ -84,6 +93,11 @@ fn main() -> Result<()> {
 
 fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
+}
+
+/// Where cargo builds: `target`, unless it is told otherwise. This program lies two levels below it.
+fn target_folder() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.ancestors().nth(2).context("xtask runs through cargo")?.to_owned())
 }
 
 /// Where tools and kernels are kept between checkouts.

@@ -54,6 +54,11 @@ pub enum Kind {
     Static,
 }
 
+impl Kind {
+    pub const ALL: [Self; 7] =
+        [Self::Hardware, Self::Software, Self::Tool, Self::Cache, Self::Pmu, Self::Tracepoint, Self::Static];
+}
+
 /// The events of a kind, each by its names.
 pub fn list(kind: Kind) -> Result<Vec<Vec<String>>> {
     let can_count = |kind, config| {

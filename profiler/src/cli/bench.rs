@@ -16,6 +16,7 @@ pub struct Bench {
 #[derive(Subcommand)]
 enum Collection {
     /// The scheduler
+    #[command(after_help = "Example:\n  prof bench sched pipe --loop 10000")]
     #[command(subcommand)]
     Sched(Load),
 }
@@ -23,6 +24,7 @@ enum Collection {
 #[derive(Subcommand)]
 enum Load {
     /// Groups of 20 senders, each of which writes to 20 receivers
+    #[command(after_help = "Example:\n  prof bench sched messaging --group 2")]
     Messaging {
         /// Use pipes instead of sockets
         #[arg(short, long)]
@@ -38,6 +40,7 @@ enum Load {
         loops: u32,
     },
     /// Two tasks that take turns through pipes
+    #[command(after_help = "Example:\n  prof bench sched pipe --loop 10000")]
     Pipe {
         /// Use threads instead of processes
         #[arg(short = 'T', long)]

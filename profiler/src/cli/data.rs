@@ -22,6 +22,7 @@ pub struct Data {
 #[derive(Subcommand)]
 enum Command {
     /// Write each sample as JSON, or into a database
+    #[command(after_help = "Example:\n  prof data convert --to-json perf.json")]
     #[command(group(ArgGroup::new("format").args(["to_json", "to_sqlite"]).required(true)))]
     Convert {
         /// The file to write in perf's JSON schema, or -

@@ -56,6 +56,7 @@ enum Form {
         record: Record,
     },
     /// perf's table of contention: by caller, thread, owner, lock or cgroup
+    #[command(after_help = "Example:\n  prof lock contention -b -t -- ./server")]
     Contention {
         /// Trace now; without a target or command, the whole machine
         #[arg(short = 'b', long)]

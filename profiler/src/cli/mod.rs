@@ -15,6 +15,7 @@ mod evlist;
 mod export;
 mod flamegraph;
 mod fleet;
+mod generate;
 mod inject;
 mod kallsyms;
 mod list;
@@ -138,6 +139,8 @@ enum Command {
     Version(version::Version),
     /// Pack the files that a recording sampled, for another machine
     Archive(archive::Archive),
+    /// Write man pages, or completion for a shell
+    Generate(generate::Generate),
 }
 
 pub fn main() -> ExitCode {
@@ -172,6 +175,7 @@ pub fn main() -> ExitCode {
             command.run(&global, if is_perf { "perf" } else { "prof" })
         }
         Command::Archive(command) => command.run(&global),
+        Command::Generate(generate) => generate.run(&global, self::command()),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         // A reader that has seen enough is no failure.

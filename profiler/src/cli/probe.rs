@@ -12,7 +12,7 @@ use crate::text::{nearest_few, printable};
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  prof probe -x ./app -L find_by_name\n  prof probe -x ./app 'found=find_by_name:10 name:string'\n  prof trace -e 'probe_app:*' -- ./app"
+    after_help = "Examples:\n  prof probe -x ./app -L find_by_name\n  prof probe -x ./app 'found=find_by_name:7 name:string'\n  prof trace -e 'probe_app:*' -- ./app"
 )]
 #[command(group(ArgGroup::new("show").args(["list", "line", "vars", "funcs"]).conflicts_with_all(["add", "definition", "del"])))]
 #[command(group(ArgGroup::new("action").args(["list", "line", "vars", "funcs", "add", "definition", "del"]).required(true).multiple(true)))]

@@ -25,6 +25,7 @@ enum Command {
     /// Record each time that a target's threads run
     Record(Box<Record>),
     /// Show for each task how long it waited for a CPU, and who woke it most
+    #[command(after_help = "Example:\n  prof sched record -- make; prof sched latency --sort max")]
     Latency {
         /// The order of the rows
         #[arg(short, long, value_delimiter = ',', default_value = "avg,max,switch,runtime")]
@@ -36,6 +37,7 @@ enum Command {
         source: Source,
     },
     /// Show each time that a thread ran: its wait, its delay, and who woke it
+    #[command(after_help = "Example:\n  prof sched record -- make; prof sched timehist --state")]
     Timehist {
         /// Only these processes
         #[arg(short, long, value_delimiter = ',')]

@@ -30,7 +30,7 @@ use crate::view::trace;
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  prof trace -e openat --failure -- make\n  prof trace -x ./app -e 'find_by_name:10 name' -- ./app\n  prof trace -x ./app --latency find_by_name -p 1234"
+    after_help = "Examples:\n  prof trace -e openat --failure -- make\n  prof trace -x ./app -e 'find_by_name:7 name' -- ./app\n  prof trace -x ./app --latency find_by_name -p 1234"
 )]
 pub struct Trace {
     #[command(flatten)]

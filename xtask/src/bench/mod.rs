@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use xshell::{Cmd, Shell, cmd};
 
-use crate::{packages, root};
+use crate::{dist, packages, root, target_folder};
 
 const PACKAGES: &[&str] =
     &["linux-perf", "g++", "clang-22", "golang-go", "libc6-dbg", "binutils", "bpftrace"];
@@ -71,14 +71,9 @@ pub fn run(sh: &Shell, chosen: &[String], soak_minutes: u32) -> Result<()> {
     );
     ensure!(packages::is_root(), "the benchmark needs root");
     packages::install(sh, PACKAGES)?;
-    let build = || {
-        cmd!(sh, "cargo build --release --package profiler")
-            .run()
-            .map(|()| root().join("target/release/prof"))
-    };
-    let prof = sh.var_os("PROF").map_or_else(build, |prof| Ok(prof.into()))?;
+    let prof = dist::given_or_built(sh)?;
     let bench = Bench { sh: Shell::new()?, prof, soak_minutes };
-    let folder = bench.sh.create_dir(root().join("target/bench"))?;
+    let folder = bench.sh.create_dir(target_folder()?.join("bench"))?;
     bench.sh.change_dir(&folder);
     bench.sh.set_var("HOME", &folder);
     bench.sh.set_var("XDG_CACHE_HOME", folder.join(".cache"));

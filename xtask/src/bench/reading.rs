@@ -5,7 +5,7 @@ use xshell::{Shell, cmd};
 
 use super::measure::{Run, medians, number_before, run};
 use super::{Bench, Goal, PERF, print_row};
-use crate::root;
+use crate::{root, target_folder};
 
 pub const LARGE_FILE: &str = "large.data";
 pub const MILLION_FILE: &str = "million.data";
@@ -97,7 +97,7 @@ pub fn large_dwarf(bench: &Bench) -> Result<()> {
     let cargo = Shell::new()?;
     cargo.change_dir(root());
     cmd!(cargo, "cargo build --quiet --profile debuginfo --package profiler").quiet().run()?;
-    let program = root().join("target/debuginfo/prof");
+    let program = target_folder()?.join("debuginfo/prof");
     let sections = cmd!(bench.sh, "size -A {program}").read()?;
     let sizes = sections
         .lines()
