@@ -13,11 +13,9 @@ fn first_example() -> String {
 fn the_deb_and_the_tarball_run_the_first_example() {
     needs!("root", "$XTASK", "dpkg");
     let sandbox = Sandbox::new();
-    sandbox.ok(
-        "$XTASK dist >made; mkdir -p root/var/lib/dpkg local
+    sandbox.ok("$XTASK dist >made; mkdir -p root/var/lib/dpkg local
         dpkg --root $PWD/root --log /dev/null --force-script-chrootless -i $(grep deb$ made)
-        tar -xzf $(grep tar.gz$ made) -C local --strip-components 1",
-    );
+        tar -xzf $(grep tar.gz$ made) -C local --strip-components 1");
     for prefix in ["root/usr", "local"] {
         sandbox.ok(&format!("rm -f flamegraph.html; {prefix}/bin/prof {}", first_example()));
         assert!(sandbox.read("flamegraph.html").len() > 20_000);

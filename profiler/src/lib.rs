@@ -11,6 +11,7 @@ mod convert;
 mod cpu;
 mod export;
 mod fetch;
+mod files;
 mod fleet;
 #[doc(hidden)]
 pub mod fuzz;
@@ -21,7 +22,6 @@ mod labels;
 mod locks;
 mod machine;
 mod perfdata;
-mod private_cache;
 mod probe;
 mod progress;
 mod python;

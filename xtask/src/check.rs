@@ -100,8 +100,7 @@ fn is_ci() -> bool {
 
 /// Runs the tests that are for guests only, or those that match `filters`.
 pub fn guest_tests(sh: &Shell, versions: &[String], filters: &[String]) -> Result<()> {
-    let (prof, tests) =
-        (dist::given_or_built(sh)?, integration_tests(sh)?);
+    let (prof, tests) = (dist::given_or_built(sh)?, integration_tests(sh)?);
     let filters = if filters.is_empty() { "guest::".to_owned() } else { filters.join(" ") };
     let command = format!(
         "CI=true PROF='{}' bash xtask/run-tests.sh '{}' --include-ignored {filters}",
@@ -195,7 +194,8 @@ pub fn lint(sh: &Shell) -> Result<()> {
             .read()
             .map(|list| list.lines().map(str::to_owned).collect::<Vec<_>>())
     };
-    let (scripts, c, cpp, go) = ([files("*.sh")?, files("*.bash")?].concat(), files("*.c")?, files("*.cc")?, files("*.go")?);
+    let (scripts, c, cpp, go) =
+        ([files("*.sh")?, files("*.bash")?].concat(), files("*.c")?, files("*.cc")?, files("*.go")?);
     cmd!(sh, "shellcheck .ci/run {scripts...}").quiet().run()?;
     // Some programs have arrays only to make their frames large.
     cmd!(sh, "gcc -fsyntax-only -Wall -Werror -Wno-unused-but-set-variable -DROOM=1 {c...}").quiet().run()?;

@@ -84,7 +84,8 @@ fn main() -> Result<()> {
             check::in_guests(&sh, &kernel, cpus, &command, false)
         }
         Task::Guest { kernel, filters, .. } => check::guest_tests(&sh, &kernel, &filters),
-        Task::Dist { cpu } => release::build(&sh, &cpu).map(|files| files.iter().for_each(|file| println!("{}", file.display()))),
+        Task::Dist { cpu } => release::build(&sh, &cpu)
+            .map(|files| files.iter().for_each(|file| println!("{}", file.display()))),
         Task::Install { variables } => install::run(&sh, &variables),
         Task::Bench { sections, minutes } => bench::run(&sh, &sections, minutes),
         Task::BuildEbpf { check } => ebpf::build(&sh, check),

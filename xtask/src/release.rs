@@ -21,7 +21,8 @@ pub fn build(sh: &Shell, cpu: &str) -> Result<[PathBuf; 3]> {
 /// To be unpacked in /usr/local.
 fn tarball(sh: &Shell, cpu: &str, programs: &Programs, folder: &Path) -> Result<PathBuf> {
     let (stage, name) = (tempfile::tempdir()?, format!("prof-{VERSION}-{cpu}-linux"));
-    let layout = Layout { destdir: stage.path().into(), prefix: "/usr/local".into(), sysconfdir: "/etc".into() };
+    let layout =
+        Layout { destdir: stage.path().into(), prefix: "/usr/local".into(), sysconfdir: "/etc".into() };
     layout.add_files(sh, programs)?;
     let (parent, file) = (layout.staged("/usr".as_ref()), folder.join(format!("{name}.tar.gz")));
     std::fs::rename(parent.join("local"), parent.join(&name))?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::DecimalBytes;
 
-use crate::binary::release_mapped_pages;
+use crate::files::mapped::release_mapped_pages;
 use crate::record::Recorder;
 
 /// What is evicted may have to be read again at once, so this is not done more often.

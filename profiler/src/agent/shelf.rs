@@ -10,6 +10,7 @@ use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, OFlags};
 
 use crate::capture::kernel;
+use crate::files::make_private_folder;
 use crate::fleet::Uploads;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::features::Features;
@@ -17,7 +18,6 @@ use crate::perfdata::folder::{Name, SECOND};
 use crate::perfdata::reader::Reader;
 use crate::perfdata::record::Record;
 use crate::perfdata::writer::Writer;
-use crate::private_cache::make_private_folder;
 use crate::text::printable_path;
 
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ pub struct Shelf {
 impl Shelf {
     pub fn open(path: &Path, retention: Retention) -> Result<Self> {
         let open = || {
-            make_private_folder(&std::path::absolute(path)?)?;
+            make_private_folder(path)?;
             rustix::fs::accessat(rustix::fs::CWD, path, rustix::fs::Access::WRITE_OK, AtFlags::EACCESS)
                 .map_err(io::Error::from)?;
             let folder = File::open(path)?;
@@ -82,7 +82,7 @@ impl Shelf {
     pub fn create<T>(&mut self, begin: impl FnOnce(File) -> io::Result<T>) -> io::Result<(Name, T)> {
         self.last_number += 1;
         let name = Name { number: self.last_number, span: None };
-        let file = name.open_in(&self.folder, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
+        let file = name.create_in(&self.folder)?;
         Ok((name, begin(file).inspect_err(|_| self.remove(name))?))
     }
 

@@ -6,8 +6,8 @@ use std::io;
 
 use anyhow::{Context, Result};
 
-use super::Locator;
 use super::build_id_cache::{BuildIdCache, Part};
+use super::{Locator, Root};
 use crate::machine::{ImageId, ImageKind, Images};
 use crate::perfdata::record::BuildId;
 
@@ -50,7 +50,7 @@ pub fn write(cache: &BuildIdCache, builds: &[BuildId], out: &mut File) -> io::Re
             .ok_or_else(|| io::Error::other(format!("{id} is not in the cache")))?;
         for part in Part::ALL.into_iter().filter(|&part| cache.path_of(id, part).is_file()) {
             // Not the file's own owner and mode: it may be a hard link to anybody's program.
-            let file = File::open(cache.path_of(id, part))?;
+            let file = Root::Own.open(&cache.path_of(id, part))?;
             let mut header = tar::Header::new_gnu();
             header.set_metadata_in_mode(&file.metadata()?, tar::HeaderMode::Deterministic);
             archive.append_data(&mut header, folder.join(part.file_name()), file)?;

@@ -7,15 +7,17 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{Elf, Locator, Root};
+use crate::files::{check_private, make_private_folder, write_atomically};
 use crate::perfdata::record::BuildId;
-use crate::private_cache::{make_private_folder, write_atomically};
 
 pub(super) const LINKS: &str = ".build-id";
 
-const MAX_COPY_BYTES: usize = 32 << 20;
+const CHEAP_COPY_BYTES: usize = 32 << 20;
+/// Anyone can run a sparse file of any size.
+const MAX_COPY_BYTES: usize = 8 << 30;
 
 /// The files in the folder of one build.
 #[derive(Clone, Copy, PartialEq)]
@@ -43,9 +45,16 @@ pub struct BuildIdCache(pub(super) PathBuf);
 
 impl BuildIdCache {
     /// At `folder`, or else where perf has it.
-    pub fn at(folder: Option<PathBuf>) -> Option<Self> {
+    pub fn at(folder: Option<PathBuf>) -> Result<Self> {
         let folder = folder.or_else(|| std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from));
-        folder.or_else(|| Some(std::env::home_dir()?.join(".debug"))).map(Self)
+        let folder = folder.or_else(|| Some(std::env::home_dir()?.join(".debug")));
+        let folder = folder.context("there is no home folder for the build-id cache: give --buildid-dir")?;
+        // Any file can claim a build-id.
+        if rustix::process::geteuid().is_root() {
+            check_private(&folder)
+                .context("root does not use this build-id cache (--buildid-dir names another)")?;
+        }
+        Ok(Self(folder))
     }
 
     pub(super) fn link_of(&self, id: BuildId) -> PathBuf {
@@ -76,9 +85,11 @@ impl BuildIdCache {
             elf.metadata.as_ref().is_some_and(|own| (own.dev(), own.ino()) == (linked.dev(), linked.ino()))
         };
         // A link would keep a set-id program usable after its upgrade. And unlike a package manager, a
-        // user may write over a file in place, so theirs are copied while that is cheap.
-        let may_link = elf.metadata.as_ref().is_some_and(|about| about.mode() & 0o6000 == 0)
-            && (elf.path.starts_with("/usr") || elf.bytes.len() > MAX_COPY_BYTES);
+        // user may write over a file in place, so theirs are copied while that is cheap, and another's always.
+        let is_ours = |about: &fs::Metadata| [0, rustix::process::geteuid().as_raw()].contains(&about.uid());
+        let may_link =
+            elf.metadata.as_ref().is_some_and(|about| about.mode() & 0o6002 == 0 && is_ours(about))
+                && (elf.path.starts_with("/usr") || elf.bytes.len() > CHEAP_COPY_BYTES);
         let source = elf.root.outer_path(&elf.path);
         if may_link
             && fs::hard_link(source, &target).is_ok()
@@ -86,6 +97,7 @@ impl BuildIdCache {
         {
             return Ok(());
         }
+        ensure!(elf.bytes.len() <= MAX_COPY_BYTES, "it is larger than {} GiB", MAX_COPY_BYTES >> 30);
         Ok(write_atomically(&target, |file| file.write_all(&elf.bytes))?)
     }
 

@@ -9,10 +9,11 @@ use anyhow::{Result, ensure};
 use ureq::tls::RootCerts;
 
 use super::{Elf, Root};
+use crate::files::{cache_home, check_private, make_private_folder, write_atomically};
 use crate::perfdata::record::BuildId;
-use crate::private_cache::{cache_home, make_private_folder, write_atomically};
 use crate::{https, progress};
 
+const MAX_BYTES: u64 = 16 << 30;
 const DEFAULT_ANSWER_SECONDS: u64 = 90;
 /// For so long, an empty file in the cache means that no server has it.
 const MISS_LIFETIME: Duration = Duration::from_secs(600);
@@ -48,11 +49,9 @@ impl Debuginfod {
         let config = https::client(RootCerts::WebPki)
             .timeout_recv_response(Some(answer))
             .timeout_recv_body(Some(answer.saturating_mul(10)));
-        Some(Self {
-            servers: servers.collect(),
-            cache: cache.or_else(|| Some(cache_home()?.join("debuginfod_client")))?,
-            agent: config.build().into(),
-        })
+        let cache = cache.or_else(|| Some(cache_home()?.join("debuginfod_client")))?;
+        check_private(&cache).inspect_err(|error| log::warn!("debuginfod is not used: {error}")).ok()?;
+        Some(Self { servers: servers.collect(), cache, agent: config.build().into() })
     }
 
     pub fn fetch(&self, id: BuildId, artifact: Artifact) -> Option<Elf> {
@@ -95,7 +94,11 @@ impl Debuginfod {
         ensure!(response.status().is_success(), "it answered {}", response.status());
         let bar = progress::bytes("downloading debug data", response.body().content_length());
         Ok(write_atomically(path, |file| {
-            io::copy(&mut bar.wrap_read(response.into_body().into_reader()), file).map(drop)
+            io::copy(
+                &mut bar.wrap_read(response.into_body().into_with_config().limit(MAX_BYTES).reader()),
+                file,
+            )
+            .map(drop)
         })?)
     }
 }

@@ -10,17 +10,21 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use object::elf::{PF_X, SHF_ALLOC, SHF_EXECINSTR};
 use object::{
-    Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, RelocationKind, RelocationTarget,
-    SectionFlags, SegmentFlags,
+    CompressionFormat, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, RelocationKind,
+    RelocationTarget, SectionFlags, SegmentFlags,
 };
 
-use super::{Root, mapped};
+use super::Root;
+use crate::files::mapped;
 use crate::perfdata::record::BuildId;
 
 /// Nothing that is unpacked may be larger: three times the DWARF of a web browser.
 const MAX_UNPACKED_BYTES: u64 = 16 << 30;
 /// Nor may it grow by more than deflate can manage, which real data stays far below.
 const MAX_UNPACK_RATIO: u64 = 1100;
+
+/// For a whole file: only kernel modules and MiniDebugInfo are packed so.
+const MAX_UNPACKED_FILE_BYTES: u64 = 1 << 30;
 
 const MAX_COPY_BYTES: usize = 4 << 20;
 
@@ -52,9 +56,9 @@ impl Elf {
         Self::from_file(&root.open(path)?, root, path)
     }
 
-    /// A file that xz, zstd or gzip has packed, as kernel modules are, is unpacked.
+    /// A kernel module that xz, zstd or gzip has packed is unpacked.
     pub fn from_file(file: &File, root: &Root, path: &Path) -> io::Result<Self> {
-        let mut elf = Self::from_bytes(mapped::map(file)?)?;
+        let mut elf = Self::from_packed(mapped::map(file)?)?;
         if elf.is_copy() {
             elf.bytes = Bytes::copy_from_slice(&elf.bytes);
         }
@@ -65,8 +69,11 @@ impl Elf {
         Self { root: root.clone(), path: path.to_owned(), ..self }
     }
 
+    pub fn from_packed(bytes: Bytes) -> io::Result<Self> {
+        Self::from_bytes(unpack(bytes)?)
+    }
+
     pub fn from_bytes(bytes: Bytes) -> io::Result<Self> {
-        let bytes = unpack(bytes)?;
         let object = object::File::parse(&*bytes)
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
         let code = object.segments().filter_map(|segment| {
@@ -207,7 +214,13 @@ impl Elf {
         let section = object.section_by_name(name)?;
         let packed = section.compressed_data().ok()?;
         (packed.uncompressed_size <= unpack_limit(packed.data)).then_some(())?;
-        let mut data = packed.decompress().ok()?;
+        let mut data = match packed.format {
+            // `object` would unpack all that there is, whatever size the section claims.
+            CompressionFormat::Zstandard => {
+                zstd::bulk::decompress(packed.data, packed.uncompressed_size as usize).ok()?.into()
+            }
+            _ => packed.decompress().ok()?,
+        };
         if !self.section_addresses.is_empty() {
             self.relocate(&object, &section, &mut data)?;
         }
@@ -289,7 +302,7 @@ fn unpack(bytes: Bytes) -> io::Result<Bytes> {
     };
     let mut unpacked = Vec::new();
     reader
-        .take(unpack_limit(&bytes))
+        .take(unpack_limit(&bytes).min(MAX_UNPACKED_FILE_BYTES))
         .read_to_end(&mut unpacked)
         .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
     Ok(unpacked.into())

@@ -132,7 +132,14 @@ impl GoTable {
     }
 
     pub fn functions(&self) -> impl Iterator<Item = GoFunction<'_>> {
-        (0..self.count).filter_map(|index| self.function(index))
+        // Functions that overlap could make a small file describe code without end.
+        let mut end = 0;
+        let follows = move |function: &GoFunction| {
+            let is_next = end <= function.addresses.start;
+            end = end.max(function.addresses.end);
+            is_next
+        };
+        (0..self.count).filter_map(|index| self.function(index)).filter(follows)
     }
 
     pub fn find(&self, address: u64) -> Option<GoFunction<'_>> {

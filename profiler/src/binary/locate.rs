@@ -30,6 +30,7 @@ pub enum Unavailable {
     /// The file at that path is not the one that ran.
     Changed,
     Damaged,
+    NoDescriptor,
 }
 
 impl From<io::Error> for Unavailable {
@@ -37,6 +38,7 @@ impl From<io::Error> for Unavailable {
         match error.kind() {
             io::ErrorKind::PermissionDenied => Self::Forbidden,
             io::ErrorKind::InvalidData => Self::Damaged,
+            _ if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => Self::NoDescriptor,
             _ => Self::Missing,
         }
     }
@@ -241,6 +243,5 @@ pub fn vdso_in_process(tid: u32, addresses: Range<u64>) -> Option<Elf> {
     const MAX_BYTES: u64 = 256 << 10;
     let mut image = vec![0; addresses.end.saturating_sub(addresses.start).min(MAX_BYTES) as usize];
     File::open(format!("/proc/{tid}/mem")).ok()?.read_exact_at(&mut image, addresses.start).ok()?;
-    // The process may have written anything there, and packed files have no place in memory.
     Elf::from_bytes(Some(image).filter(|image| image.starts_with(b"\x7fELF\x01"))?.into()).ok()
 }

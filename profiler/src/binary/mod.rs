@@ -9,11 +9,9 @@ pub mod frame_info;
 pub mod go;
 mod kernel_files;
 mod locate;
-mod mapped;
 pub mod plt;
 mod root;
 
 pub use self::elf::{Elf, is_code, stamp};
 pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso, vdso_in_process};
-pub use self::mapped::{releasable, release_mapped_pages};
 pub use self::root::Root;

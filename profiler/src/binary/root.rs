@@ -2,10 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags};
+use rustix::fs::OFlags;
+
+use crate::files::Place;
 
 /// What absolute paths are relative to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,45 +23,21 @@ impl Root {
         Self::Folder(format!("/proc/{pid}/root").into())
     }
 
-    /// Opens a regular file. Opening anything else may block, or act on a device.
+    /// Opens only a regular file.
     pub fn open(&self, path: &Path) -> io::Result<File> {
-        let handle = self.open_with(path, OFlags::PATH)?;
-        if FileType::from_raw_mode(rustix::fs::fstat(&handle)?.st_mode) != FileType::RegularFile {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "not a regular file"));
-        }
-        // Through /proc, this is sure to be the file that was checked.
-        match File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                self.open_with(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
-            }
-            opened => opened,
-        }
+        self.place(path)?.open_regular(OFlags::RDONLY)
     }
 
     /// A handle that serves only to find what is in the folder.
     pub fn open_folder(&self, path: &Path) -> io::Result<OwnedFd> {
-        self.open_with(path, OFlags::PATH | OFlags::DIRECTORY)
+        Ok(self.place(path)?.open(OFlags::PATH | OFlags::DIRECTORY)?.into())
     }
 
-    fn open_with(&self, path: &Path, flags: OFlags) -> io::Result<OwnedFd> {
-        let flags = flags | OFlags::CLOEXEC;
-        Ok(match self {
-            Self::Own => rustix::fs::openat(CWD, path, flags, Mode::empty())?,
-            Self::Folder(folder) => {
-                let folder = rustix::fs::open(
-                    folder,
-                    OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC,
-                    Mode::empty(),
-                )?;
-                rustix::fs::openat2(
-                    folder,
-                    path,
-                    flags,
-                    Mode::empty(),
-                    ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS,
-                )?
-            }
-        })
+    fn place(&self, path: &Path) -> io::Result<Place> {
+        match self {
+            Self::Own => Place::of(path),
+            Self::Folder(folder) => Place::within(folder, path),
+        }
     }
 
     /// The path as this process would write it. Links in it may lead out of the root.
@@ -75,6 +53,8 @@ impl Root {
 mod tests {
     use std::os::unix::fs::symlink;
 
+    use rustix::fs::{CWD, Mode};
+
     use super::*;
 
     #[test]
@@ -85,10 +65,15 @@ mod tests {
         std::fs::write(outer.path().join("secret"), "outer").unwrap();
         std::fs::write(inner.join("secret"), "inner").unwrap();
         symlink("../secret", inner.join("link")).unwrap();
+        symlink("/./../link", inner.join("absolute")).unwrap();
+        symlink("loop", inner.join("loop")).unwrap();
         rustix::fs::mkfifoat(CWD, inner.join("fifo"), Mode::RWXU).unwrap();
 
         let root = Root::Folder(inner);
-        assert_eq!(io::read_to_string(root.open(Path::new("/link")).unwrap()).unwrap(), "inner");
+        for path in ["/link", "absolute", "../secret"] {
+            assert_eq!(io::read_to_string(root.open(Path::new(path)).unwrap()).unwrap(), "inner");
+        }
+        assert_eq!(root.open(Path::new("loop")).unwrap_err().raw_os_error(), Some(libc::ELOOP));
         assert_eq!(root.open(Path::new("/fifo")).unwrap_err().kind(), io::ErrorKind::InvalidInput);
         assert_eq!(Root::Own.open(Path::new("/dev/null")).unwrap_err().kind(), io::ErrorKind::InvalidInput);
     }

@@ -370,15 +370,16 @@ pub(super) fn explain(error: &io::Error, attr: &Attr) -> anyhow::Error {
         Some(libc::EINVAL) => anyhow!(
             "the kernel refuses it: its source may be unable to sample, or a term or group may not fit it"
         ),
-        Some(libc::EMFILE) => {
-            anyhow!("it takes two descriptors for each thread and CPU: raise `ulimit -n`, or use -a or -G")
-        }
+        Some(libc::EMFILE) => anyhow!(OUT_OF_DESCRIPTORS),
         Some(libc::ENOSYS) => {
             anyhow!("this kernel has no perf events (CONFIG_PERF_EVENTS), or a seccomp filter hides them")
         }
         _ => anyhow!("{error}"),
     }
 }
+
+pub(super) const OUT_OF_DESCRIPTORS: &str =
+    "prof is out of descriptors: raise `ulimit -n`. With -p, -t and -u, it takes two for each thread and CPU";
 
 pub(super) fn explain_refusal() -> anyhow::Error {
     if rustix::process::geteuid().is_root() {

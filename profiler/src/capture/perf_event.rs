@@ -117,5 +117,7 @@ impl PerfEvent {
 /// Raises the limit on descriptors. If this fails, so will opening too many events, and that error names the limit.
 pub fn allow_many() {
     let limit = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
+    let raise = |most| rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    // Root may pass the hard limit too. The kernel's own is at least this, unless it has been lowered.
+    let _ = raise(limit.maximum.max(Some(1 << 20))).or_else(|_| raise(limit.maximum));
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::param::page_size;
 
+use super::event::OUT_OF_DESCRIPTORS;
 use super::perf_event::{self, PerfEvent, Scope};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::events::Events;
@@ -101,6 +102,7 @@ impl Rings {
                 {
                     bytes /= 2
                 }
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => anyhow::bail!(OUT_OF_DESCRIPTORS),
                 Err(error) => {
                     return Err(error)
                         .context("cannot map a ring: raise `ulimit -l` or kernel.perf_event_mlock_kb");

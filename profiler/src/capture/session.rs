@@ -9,7 +9,7 @@ use profiler_common::ring::Head;
 
 use super::attrs::{fit_to_kernel, sampling_attr, side_band_attr};
 use super::bpf::{BpfOptions, Sampler, explain_bpf};
-use super::event::{CallGraph, EventSpec, explain};
+use super::event::{CallGraph, EventSpec, OUT_OF_DESCRIPTORS, explain};
 use super::hooks::Hooks;
 use super::perf_event::{self, PerfEvent, Scope};
 use super::places::Places;
@@ -35,6 +35,7 @@ const SIDE_BAND_RING_BYTES: usize = 512 << 10;
 const SMALL_RING_BYTES: usize = 128 << 10;
 /// How often to look for threads that were born while the others were being attached.
 const ATTACH_ROUNDS: usize = 10;
+const SPARE_DESCRIPTORS: usize = 32;
 
 /// Where a record in a [`Batch`] came from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -185,6 +186,12 @@ impl Session {
         } else {
             Rings::open(&cpus, ring_bytes.unwrap_or(share), |bytes| bytes / 4)?
         };
+        if !all_use_bpf && samples.bytes < ring_bytes.unwrap_or(share).min(*RING_BYTES.start() / 2) {
+            notes.push(format!(
+                "there is locked memory only for rings of {} KiB, so deep stacks are cut: raise `ulimit -l`",
+                samples.bytes >> 10
+            ));
+        }
         let starts_on_exec = command_pid.is_some() && !delayed;
         let attrs = specs.iter().zip(0..).map(|(spec, number)| {
             let mut attr = sampling_attr(spec, uses_bpf(spec).then_some(number), samples.bytes);
@@ -312,6 +319,9 @@ impl Session {
     }
 
     fn attach_threads(&mut self) -> Result<()> {
+        // The events must leave some for reading files, and for watching the rings.
+        let spares = SPARE_DESCRIPTORS + self.wakers().count();
+        let _spares: Vec<_> = (0..spares).flat_map(|_| std::fs::File::open("/")).collect();
         let (mut covered, mut attached) = (HashSet::new(), false);
         for round in 0..ATTACH_ROUNDS {
             let mut threads = self.target.threads();
@@ -334,7 +344,12 @@ impl Session {
             for thread in threads {
                 match self.attach(Scope::Thread(thread.tid), thread.is_sampled) {
                     // Some of a user's processes, such as ssh-agent, forbid this.
-                    Err(error) if !self.target.names_threads() => log::info!("{error:#}"),
+                    Err(error)
+                        if !self.target.names_threads()
+                            && error.downcast_ref() != Some(&OUT_OF_DESCRIPTORS) =>
+                    {
+                        log::info!("{error:#}")
+                    }
                     result => attached |= result?,
                 }
             }

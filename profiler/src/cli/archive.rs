@@ -8,7 +8,7 @@ use clap::Args;
 use super::Global;
 use super::reading::{DEFAULT_FILE, open_input, replay_plainly};
 use crate::binary::archive;
-use crate::private_cache::write_atomically;
+use crate::files::write_atomically;
 use crate::text::{count, printable_path};
 
 #[derive(Args)]
@@ -21,7 +21,7 @@ pub struct Archive {
 
 impl Archive {
     pub fn run(self, global: &Global) -> Result<u8> {
-        let cache = global.cache().context("there is no home folder for the cache: give --buildid-dir")?;
+        let cache = global.needed_cache()?;
         let mut replay = replay_plainly(open_input(&self.input)?, global)?;
         let sampled = replay.sampled_images();
         let (builds, missing) =

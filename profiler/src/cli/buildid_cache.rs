@@ -35,7 +35,7 @@ type Action = fn(&Cache, &Path) -> Result<()>;
 
 impl BuildIdCache {
     pub fn run(self, global: &Global) -> Result<u8> {
-        let cache = global.cache().context("there is no home folder for the cache: give --buildid-dir")?;
+        let cache = global.needed_cache()?;
         let mut status = 0;
         let actions: [(&str, &[PathBuf], Action); 3] =
             [("add", &self.add, add), ("remove", &self.remove, remove), ("purge", &self.purge, purge)];

@@ -72,12 +72,7 @@ fn word(flag: &Arg, value: OsString) -> OsString {
 
 /// The file as flags. Those that `is_typed` are left out, except tables, to which the command line adds.
 fn read(path: &Path, command: &Command, is_typed: impl Fn(&Arg) -> bool) -> Result<Vec<OsString>> {
-    let mut bytes = Vec::new();
-    std::io::Read::read_to_end(
-        &mut std::io::Read::take(std::fs::File::open(path)?, MAX_FILE_BYTES + 1),
-        &mut bytes,
-    )?;
-    anyhow::ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is too large for a file of settings");
+    let bytes = crate::files::read_at_most(path, MAX_FILE_BYTES)?;
     let text = str::from_utf8(&bytes)
         .ok()
         .filter(|text| !text.contains('\0'))

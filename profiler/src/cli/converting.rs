@@ -1,16 +1,17 @@
 //! What the commands that turn a recording into another file share: reading it, and writing that file.
 
-use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::FileType;
 
 use super::fleet::as_url;
 use super::reading::{Opened, Reading};
 use super::{Global, print};
 use crate::analysis::named::{NamedProfile, Series};
+use crate::files::{self, Draft, Place};
 use crate::perfdata::payload::OFF_CPU_EVENT;
 use crate::replay::Replay;
 use crate::symbols::Detail;
@@ -22,11 +23,18 @@ pub struct Destination(PathBuf);
 impl Destination {
     /// Fails now, so that no recording is lost to a mistake in the name.
     pub fn new(path: PathBuf) -> Result<Self> {
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let name = printable_path(&path);
-        ensure!(!path.is_dir(), "cannot write to {name}: it is a folder");
-        if path != Path::new("-") && !path.exists() {
-            tempfile::tempfile_in(folder).with_context(|| format!("cannot write to {name}"))?;
+        let check = || {
+            let place = Place::of(&path)?;
+            ensure!(place.kind() != Some(FileType::Directory), "it is a folder");
+            match place.kind() {
+                None => drop(Draft::new(place)?),
+                Some(FileType::RegularFile) => drop(place.create(true)?),
+                Some(_) => {}
+            }
+            Ok(())
+        };
+        if path != Path::new("-") {
+            check().with_context(|| format!("cannot write to {}", printable_path(&path)))?;
         }
         Ok(Self(path))
     }
@@ -36,7 +44,7 @@ impl Destination {
             return print(|out| Ok(write(out)?));
         }
         let name = printable_path(&self.0);
-        let file = File::create(&self.0).map(|file| BufWriter::with_capacity(64 << 10, file));
+        let file = files::create(&self.0, false).map(|file| BufWriter::with_capacity(64 << 10, file));
         let written = file.and_then(|mut out| write(&mut out).and_then(|()| out.flush()));
         written.with_context(|| format!("cannot write to {name}"))?;
         log::warn!("wrote {name}");

@@ -9,6 +9,7 @@ use clap::{ArgGroup, Args, Subcommand};
 use super::reading::{Opened, Reading};
 use super::{Global, print};
 use crate::convert::{json, sqlite};
+use crate::files::{Draft, Place};
 use crate::symbols::Detail;
 use crate::text::{count, printable_path};
 
@@ -57,14 +58,8 @@ impl Data {
             is_stdout || reading.force || !path.exists(),
             "{name} is there already: replace it with --force"
         );
-        ensure!(is_stdout || !path.exists() || path.is_file(), "{name} is not a regular file");
-        // It takes its name only once it is whole.
-        let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        let draft =
-            (!is_stdout).then(|| tempfile::Builder::new().prefix(".prof").tempfile_in(folder)).transpose();
-        let draft = draft
-            .map_err(|error| std::io::Error::from(error.kind()))
-            .with_context(|| format!("cannot write to {name}"))?;
+        let draft = (!is_stdout).then(|| Draft::new(Place::of(&path)?)).transpose();
+        let draft = draft.with_context(|| format!("cannot write to {name}"))?;
         let detail = Detail {
             inlined: !is_json && reading.shows_inlined(),
             lines: !is_json && reading.shows_inlined(),
@@ -77,15 +72,15 @@ impl Data {
             return Ok(status);
         };
         let mut write = || {
-            let mut out = BufWriter::with_capacity(64 << 10, draft.as_file());
+            let mut out = BufWriter::with_capacity(64 << 10, &draft.file);
             if is_json {
                 Ok(json::write(&mut replay, &mut out).and_then(|samples| out.flush().map(|()| samples))?)
             } else {
-                sqlite::write(&mut replay, draft.path())
+                sqlite::write(&mut replay, &draft.path())
             }
         };
         let samples = write()
-            .and_then(|samples| Ok(draft.persist(&path).map(|_| samples)?))
+            .and_then(|samples| Ok(draft.publish().map(|()| samples)?))
             .with_context(|| format!("cannot write to {name}"))?;
         replay.finish();
         log::warn!("wrote {} to {name}", count(samples, "sample"));

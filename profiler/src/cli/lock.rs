@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::mem::take;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 
@@ -85,6 +85,7 @@ enum Form {
         showing: Showing,
     },
     /// perf's table of locks
+    #[command(after_help = "Example:\n  prof lock record -- ./server; prof lock report -k wait_total")]
     Report {
         /// A row for each waiting thread
         #[arg(short, long, group = "rows")]
@@ -104,6 +105,7 @@ enum Form {
         showing: Showing,
     },
     /// List a recording's threads and locks
+    #[command(after_help = "Example:\n  prof lock record -- ./server; prof lock info -m")]
     Info {
         /// Only the threads
         #[arg(short, long)]
@@ -383,7 +385,7 @@ fn show(
     let records = reading.records(true);
     let create = |path: PathBuf| {
         reading.check_output(&path, records)?;
-        std::fs::File::create(&path).with_context(|| format!("cannot write to {}", printable_path(&path)))
+        super::open_log(Some(&path), false)
     };
     let file = output.map(create).transpose()?;
     let (Opened { replay, status }, contention) = read(reading, global, &filter, inlined)?;

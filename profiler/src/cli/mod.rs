@@ -82,8 +82,14 @@ struct Global {
 }
 
 impl Global {
-    fn cache(&self) -> Option<BuildIdCache> {
+    fn needed_cache(&self) -> Result<BuildIdCache> {
         BuildIdCache::at(self.buildid_dir.clone())
+    }
+
+    fn cache(&self) -> Option<BuildIdCache> {
+        static TOLD: std::sync::Once = std::sync::Once::new();
+        let level = if self.buildid_dir.is_some() { log::Level::Warn } else { log::Level::Info };
+        self.needed_cache().inspect_err(|error| TOLD.call_once(|| log::log!(level, "{error:#}"))).ok()
     }
 }
 
@@ -241,8 +247,8 @@ fn print<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
 /// Where `stat` and `trace` write: as with perf, standard error, which leaves the output to the command.
 fn open_log(path: Option<&Path>, appends: bool) -> Result<File> {
     let Some(path) = path else { return Ok(io::stderr().as_fd().try_clone_to_owned()?.into()) };
-    let file = File::options().create(true).write(true).append(appends).truncate(!appends).open(path);
-    file.with_context(|| format!("cannot write to {}", crate::text::printable_path(path)))
+    crate::files::create(path, appends)
+        .with_context(|| format!("cannot write to {}", crate::text::printable_path(path)))
 }
 
 #[test]

@@ -1,7 +1,6 @@
 //! The flags that all commands which show a recording share: where it comes from, and where its names do.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::IsTerminal;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -142,7 +141,7 @@ pub fn open_input(path: &Path) -> Result<Input> {
         });
     }
     let name = printable_path(path).into_owned();
-    match File::open(path) {
+    match crate::files::open(path) {
         Ok(file) => Ok(Input { file, name }),
         Err(error) if error.kind() == std::io::ErrorKind::NotFound && path == Path::new(DEFAULT_FILE) => {
             bail!("there is no {name} here: make one with `prof record`, or name a file with -i")

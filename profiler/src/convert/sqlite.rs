@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use hashbrown::HashMap;
-use rusqlite::{Connection, params};
+use rusqlite::{Connection, OpenFlags, params};
 
 use super::RECORDS_AT_ONCE;
 use crate::perfdata::record::Record;
@@ -33,7 +33,10 @@ const SCHEMA: &str = "
 
 /// Gives the number of samples.
 pub fn write(replay: &mut Replay, path: &Path) -> Result<u64> {
-    let mut connection = Connection::open(path)?;
+    let mut connection = Connection::open_with_flags(
+        path,
+        OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NOFOLLOW | OpenFlags::SQLITE_OPEN_NO_MUTEX,
+    )?;
     connection.execute_batch(SCHEMA)?;
     let transaction = connection.transaction()?;
     let mut add_sample =

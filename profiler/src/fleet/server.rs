@@ -254,10 +254,7 @@ fn from_environment(variable: &str) -> Option<String> {
 
 fn read_small(path: &Path, max_bytes: u64) -> Result<Vec<u8>> {
     ensure!(path.metadata()?.is_file(), "it is not a regular file");
-    let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= max_bytes, "it is too large");
-    Ok(bytes)
+    Ok(crate::files::read_at_most(path, max_bytes)?)
 }
 
 fn read_certificates(path: &Path) -> Result<RootCerts> {

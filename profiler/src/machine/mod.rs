@@ -24,6 +24,9 @@ use crate::text::printable;
 /// A thread is still sampled after its exit record, for as long as freeing its memory takes.
 const EXIT_GRACE_NS: u64 = 10_000_000_000;
 
+/// Of all processes together. A small file could ask for any number, by forking a large process again and again.
+pub const MAX_MAPPINGS: usize = 16 << 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct CommId(pub u32);
 
@@ -74,6 +77,10 @@ pub struct Machine {
     /// Times and tids.
     exits: VecDeque<(u64, u32)>,
     last_version: u64,
+    /// Since the mappings were last counted.
+    copied_mappings: usize,
+    /// Whether [`MAX_MAPPINGS`] was reached, so that later children lose those of their parents.
+    pub is_overfull: bool,
 }
 
 impl Machine {
@@ -126,12 +133,29 @@ impl Machine {
             self.kernel.insert(mapping, version);
         } else {
             self.thread_mut(mmap.pid, mmap.tid);
+            self.make_room_for_copy(mmap.pid);
             let process = self.processes.entry(mmap.pid).or_default();
             process.space.insert(mapping, version);
             // What ran before the recording is described at time zero.
             if std::mem::take(&mut process.has_just_started) || (time == 0 && process.program.is_none()) {
                 process.program = Some(mapping.image).filter(|_| mmap.path.starts_with(b"/"));
             }
+        }
+    }
+
+    /// A process that shares its mappings gets a copy with its first change.
+    fn make_room_for_copy(&mut self, pid: u32) {
+        let Some(space) = self.space(pid).filter(|space| space.is_shared()) else { return };
+        self.copied_mappings += space.mappings().len();
+        if !self.is_overfull && self.copied_mappings > MAX_MAPPINGS {
+            let own =
+                self.processes.values().map(|process| &process.space).filter(|space| !space.is_shared());
+            self.is_overfull =
+                own.map(|space| space.mappings().len()).sum::<usize>() > MAX_MAPPINGS - MAX_MAPPINGS / 8;
+            self.copied_mappings = MAX_MAPPINGS - MAX_MAPPINGS / 8;
+        }
+        if self.is_overfull {
+            self.replace_space(pid, AddressSpace::default());
         }
     }
 

@@ -52,6 +52,10 @@ impl AddressSpace {
         &self.mappings
     }
 
+    pub(super) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.mappings) > 1
+    }
+
     /// The kernel reports no unmapping: a new mapping replaces whatever it covers.
     pub(super) fn insert(&mut self, new: Mapping, fresh_version: u64) {
         if new.start >= new.end {

@@ -60,10 +60,12 @@ impl Name {
 
     /// Only a regular file opens.
     pub fn open_in(&self, folder: &File, access: OFlags) -> io::Result<File> {
-        let flags = access | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOFOLLOW;
-        let mode = Mode::RUSR | Mode::WUSR | Mode::RGRP;
-        let file = File::from(rustix::fs::openat(folder, self.to_string(), flags, mode)?);
-        if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
+        crate::files::open_in(folder, &self.to_string(), access)
+    }
+
+    pub fn create_in(&self, folder: &File) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        Ok(rustix::fs::openat(folder, self.to_string(), flags, Mode::RUSR | Mode::WUSR | Mode::RGRP)?.into())
     }
 }
 

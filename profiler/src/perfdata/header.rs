@@ -14,9 +14,9 @@ use super::record::{HEADER_BYTES, Header, kind};
 use super::stream::RecordStream;
 use crate::text::printable;
 
-const MAX_EVENTS: u64 = 1 << 16;
+pub(super) const MAX_EVENTS: u64 = 1 << 16;
 /// A whole machine's formats and kernel symbols take a tenth of this.
-const MAX_SECTION_BYTES: u64 = 256 << 20;
+pub(super) const MAX_SECTION_BYTES: u64 = 256 << 20;
 
 /// The same as it is stored, for a copy that is to lose nothing.
 #[derive(Clone, Default)]
@@ -135,8 +135,7 @@ impl Layout {
             let mut body = Cursor::new(&record[HEADER_BYTES..], swapped);
             let parsed = match (header.kind, extension(record, swapped)) {
                 (_, Some(Extension::Formats(piece))) => {
-                    formats.extend_from_slice(piece);
-                    Some(())
+                    (formats.len() < MAX_SECTION_BYTES as usize).then(|| formats.extend_from_slice(piece))
                 }
                 (kind::ATTR, _) => Attr::parse(body).and_then(|attr| {
                     self.add_event(body, Cursor { rest: body.rest.get(attr.size as usize..)?, ..body })

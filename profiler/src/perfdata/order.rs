@@ -23,7 +23,7 @@ impl Batch {
     }
 
     pub fn byte_count(&self) -> usize {
-        self.bytes.len()
+        self.bytes.len() + size_of_val(&*self.entries)
     }
 
     /// Each record and its source.

@@ -9,19 +9,20 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rustix::fs::{Dir, Mode, OFlags};
+use rustix::fs::{Dir, OFlags};
 
 use super::cursor::Cursor;
 use super::edit::Deferred;
 use super::events::Events;
 use super::features::Features;
 use super::folder::FolderReader;
-use super::header::{Layout, Stored};
+use super::header::{Layout, MAX_EVENTS, MAX_SECTION_BYTES, Stored};
 use super::order::Batch;
 use super::record::kind;
 use super::stream::RecordStream;
 use super::sys::PERF_SAMPLE_STACK_USER;
 use super::{MAGIC, PIPE_HEADER_BYTES};
+use crate::files::open_in;
 use crate::progress;
 
 /// A batch ends at the first round after this size, which keeps it in the CPU's cache. With copies of
@@ -32,6 +33,8 @@ const BATCH_BYTES_WITH_COPIES: usize = 2 << 20;
 const MAX_UNORDERED_BYTES: [usize; 2] = [1 << 30, 128 << 20];
 /// The files of `perf record --threads` have no rounds. So much of each stands for one.
 const ROUND_BYTES: usize = 1 << 20;
+/// One for each CPU that Linux can have.
+const MAX_FILES: usize = 8192;
 
 /// What a file says about itself.
 #[derive(Clone)]
@@ -94,15 +97,9 @@ fn files_in(folder: &File) -> Result<Vec<File>> {
         .filter_map(|entry| entry.file_name().to_str().ok()?.strip_prefix("data.")?.parse::<u32>().ok());
     let mut numbers: Vec<_> = numbers.collect();
     numbers.sort_unstable();
+    ensure!(numbers.len() <= MAX_FILES, "it has over {MAX_FILES} files");
     let open = |name: String| {
-        let file = File::from(rustix::fs::openat(
-            folder,
-            &name,
-            OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOFOLLOW,
-            Mode::empty(),
-        )?);
-        ensure!(file.metadata()?.is_file(), "its {name} is not a regular file");
-        Ok(file)
+        open_in(folder, &name, OFlags::RDONLY).with_context(|| format!("cannot open its {name}"))
     };
     let first = open("data".to_owned()).map_err(|_| anyhow::anyhow!("it is a folder, not a recording"));
     std::iter::once(first).chain(numbers.into_iter().map(|number| open(format!("data.{number}")))).collect()
@@ -132,7 +129,7 @@ impl Reader {
                     .context("it has the layout of a file, and there is no room for it in TMPDIR")?;
             }
             layout = Layout::of_file(&file, file.metadata()?.len(), swapped)
-                .context("its header is damaged or cut off")?;
+                .with_context(|| format!("its header is damaged or cut off, or has over {MAX_EVENTS} events or a section over {} MiB", MAX_SECTION_BYTES >> 20))?;
             file.seek(SeekFrom::Start(layout.data_offset))?;
         }
         let size = file.metadata().ok().filter(|about| about.is_file()).map(|about| {

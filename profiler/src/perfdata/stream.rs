@@ -13,6 +13,11 @@ use super::record::{HEADER_BYTES, Header, kind};
 const BUFFER_BYTES: usize = 256 << 10;
 
 const MAX_TRACING_BYTES: usize = 256 << 20;
+/// How far packed records may grow, past a start that is free. A sample counts only as the least for any record:
+/// its stack may well repeat, and then takes no memory.
+const MAX_UNPACK_RATIO: u64 = 200;
+const FREE_UNPACKED_BYTES: u64 = 256 << 20;
+const LEAST_RECORD_BYTES: usize = 32;
 
 /// Bytes on their way to becoming records.
 struct Buffer {
@@ -92,6 +97,7 @@ pub struct RecordStream {
     keeps_payload: bool,
     unpacker: Option<Unpacker>,
     unpacking: bool,
+    unpacked_bytes: u64,
     /// Indexed by record type. The last one stands for all higher types.
     counts: [u64; 128],
     damage: Option<String>,
@@ -111,6 +117,7 @@ impl RecordStream {
             keeps_payload: false,
             unpacker: None,
             unpacking: false,
+            unpacked_bytes: 0,
             counts: [0; 128],
             damage: None,
         }
@@ -136,6 +143,14 @@ impl RecordStream {
             }
             self.counts[(header.kind as usize).min(self.counts.len() - 1)] += 1;
             if self.unpacking {
+                let is_sample = header.kind == super::sys::PERF_RECORD_SAMPLE;
+                self.unpacked_bytes +=
+                    if is_sample { LEAST_RECORD_BYTES } else { header.size.max(LEAST_RECORD_BYTES) } as u64;
+                if self.unpacked_bytes > FREE_UNPACKED_BYTES + MAX_UNPACK_RATIO * self.offset {
+                    return self.fail(&format!(
+                        "unpacks to over {MAX_UNPACK_RATIO} times its size, as no recording does,"
+                    ));
+                }
                 return Some((header, self.unpacker.as_mut()?.output.take(header.size)));
             }
             let mut body = Cursor::new(&record[HEADER_BYTES..], self.swapped);

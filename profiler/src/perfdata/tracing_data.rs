@@ -55,7 +55,7 @@ pub fn parse(bytes: &[u8]) -> Option<Vec<Format>> {
     };
     add_system(&mut cursor, b"ftrace")?;
     for _ in 0..cursor.u32()? {
-        let system = string(&mut cursor)?;
+        let system = string(&mut cursor).filter(|name| name.len() <= libc::NAME_MAX as usize)?;
         add_system(&mut cursor, system)?;
     }
     Some(formats)

@@ -150,5 +150,6 @@ pub fn read_source(path: &Path, folder: Option<&Path>) -> std::io::Result<Vec<u8
         .find_map(|path| Root::Own.open(&path).ok())
         .map_or_else(|| Root::Own.open(path), Ok)?;
     let mut bytes = Vec::new();
-    file.take(MAX_SOURCE_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+    // The kernel's own files claim to be empty, and reading one such as /proc/kmsg takes its content away.
+    (&file).take(file.metadata()?.len().min(MAX_SOURCE_BYTES)).read_to_end(&mut bytes).map(|_| bytes)
 }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use wildmatch::WildMatch;
 
 use super::subject::Source;
-use crate::private_cache::{make_private_folder, write_atomically};
+use crate::files::{make_private_folder, write_atomically};
 use crate::text::printable_path;
 
 const VERSION: u32 = 1;

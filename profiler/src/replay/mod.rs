@@ -22,7 +22,7 @@ use crate::analysis::{Hit, RawStack, Selection, StackId, StackList, Stacks};
 use crate::binary::Locator;
 use crate::jit;
 use crate::labels::Slice;
-use crate::machine::{ImageId, KERNEL_NAME, Machine};
+use crate::machine::{ImageId, KERNEL_NAME, MAX_MAPPINGS, Machine};
 use crate::perfdata::attr::flag;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::folder::{FolderReader, Name};
@@ -375,6 +375,9 @@ impl Replay {
         let problems = (problems_of_file(&self.name, &summary, self.damaged_records).into_iter())
             .chain(self.filter.unknown_labels(&self.machine.labels))
             .chain(self.quality.problems())
+            .chain(self.machine.is_overfull.then(|| {
+                format!("{} has over {MAX_MAPPINGS} mappings at once: later ones are left out", self.name)
+            }))
             .chain(self.jit.problems())
             .chain(self.symbolizer.kernel.refusal(&self.machine.images))
             .chain(self.unnamed.summary(&self.machine.images, self.quality.samples));

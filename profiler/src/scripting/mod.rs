@@ -19,6 +19,8 @@ use crate::analysis::Selection;
 use crate::replay::Replay;
 use crate::text::printable_path;
 
+/// With `-c`, the first place to import from is the current folder, which may be anyone's.
+const WITHOUT_CURRENT_FOLDER: &str = "import sys; sys.path[:] = filter(None, sys.path)";
 const DRIVER: &str = include_str!("python/driver.py");
 /// Where distributions put perf's own scripts.
 const PERF_FOLDERS: [&str; 2] = ["/usr/lib/perf-core", "/usr/libexec/perf-core"];
@@ -57,7 +59,7 @@ pub fn find(name: &str) -> Result<PathBuf> {
 pub fn run(script: &Path, arguments: &[OsString], selection: &Selection, replay: &mut Replay) -> Result<u8> {
     let mut command = Command::new("python3");
     command
-        .args(["-c", DRIVER])
+        .args(["-c", &format!("{WITHOUT_CURRENT_FOLDER}\nexec(sys.argv.pop(1))"), DRIVER])
         .arg(script)
         .args(arguments)
         .env("PERF_EXEC_PATH", perf_folder())

@@ -23,7 +23,7 @@ pub struct Functions {
 impl Functions {
     pub fn new(runtime: &Elf, debug: Option<&Elf>) -> Self {
         let mut collector = Collector::for_image(runtime);
-        let mini_debug_info = || Elf::from_bytes(runtime.section(".gnu_debugdata")?).ok();
+        let mini_debug_info = || Elf::from_packed(runtime.section(".gnu_debugdata")?).ok();
         collector.add(runtime);
         if let Some(debug) =
             debug.filter(|debug| debug.has_section(".symtab")).cloned().or_else(mini_debug_info)

@@ -8,9 +8,9 @@ use hashbrown::HashMap;
 use super::names::Unnamed;
 use super::table::{Symbol, SymbolTable, binding};
 use crate::capture::kernel;
+use crate::files::PrivateCache;
 use crate::perfdata::cursor::Cursor;
 use crate::perfdata::extension::NamedRange;
-use crate::private_cache::PrivateCache;
 
 /// How far the last symbol of code with no known end is taken to reach.
 const LAST_SYMBOL_BYTES: u64 = 4096;

@@ -11,10 +11,14 @@ use super::names::Unnamed;
 use crate::binary::build_id_cache::Part;
 use crate::binary::{Elf, Locator, Root};
 use crate::capture::kernel;
+use crate::files::read_at_most;
 use crate::machine::{Image, ImageKind, Images};
 use crate::perfdata::features::Features;
 use crate::perfdata::record::BuildId;
 use crate::text::printable_path;
+
+/// Ten times that of a machine with many modules.
+const MAX_KALLSYMS_BYTES: u64 = 256 << 20;
 
 /// What the user has named with `-k` and `--kallsyms`.
 #[derive(Default)]
@@ -35,14 +39,17 @@ impl KernelFiles {
             })
         });
         let kallsyms = kallsyms.map(|path| {
-            let parsed = std::fs::read(&path).map_err(anyhow::Error::from).and_then(|text| {
-                Kallsyms::parse(&text).map_err(|cause| match cause {
-                    Unnamed::KernelAddressesHidden => {
-                        anyhow!("all its addresses are zero: copy /proc/kallsyms as root")
-                    }
-                    _ => anyhow!("no line of it reads `ADDRESS TYPE NAME`, as those of /proc/kallsyms do"),
-                })
-            });
+            let parsed =
+                read_at_most(&path, MAX_KALLSYMS_BYTES).map_err(anyhow::Error::from).and_then(|text| {
+                    Kallsyms::parse(&text).map_err(|cause| match cause {
+                        Unnamed::KernelAddressesHidden => {
+                            anyhow!("all its addresses are zero: copy /proc/kallsyms as root")
+                        }
+                        _ => {
+                            anyhow!("no line of it reads `ADDRESS TYPE NAME`, as those of /proc/kallsyms do")
+                        }
+                    })
+                });
             parsed.with_context(|| format!("cannot use {} as kallsyms", printable_path(&path)))
         });
         Ok(Self { vmlinux: vmlinux.transpose()?, kallsyms: kallsyms.transpose()? })
@@ -112,8 +119,8 @@ impl RecordedKernel {
                     return Kallsyms::of_running_core();
                 }
                 let saved = || {
-                    std::fs::read(locator.cache.as_ref()?.path_of(self.build_id(images)?, Part::Kallsyms))
-                        .ok()
+                    let path = locator.cache.as_ref()?.path_of(self.build_id(images)?, Part::Kallsyms);
+                    read_at_most(&path, MAX_KALLSYMS_BYTES).ok()
                 };
                 Kallsyms::parse(&saved().ok_or(Unnamed::OtherKernel)?)
             })

@@ -53,6 +53,7 @@ impl Unnamed {
                 "not the build that ran; add that one with `prof buildid-cache -a FILE`"
             }
             Self::NoFile(Unavailable::Damaged) => "not a valid ELF file",
+            Self::NoFile(Unavailable::NoDescriptor) => "prof was out of descriptors; raise `ulimit -n`",
             Self::Generated => "code that was made at run time, with no file behind it",
             Self::NotInMap => {
                 "code that was made at run time, and that no /tmp/perf-PID.map or jitdump names for that moment"

@@ -1,5 +1,7 @@
 //! Reduces DWARF call frame information to our rules.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use gimli::{
     BaseAddresses, CfaRule, Operation, Register, RegisterRule, UnwindContext, UnwindExpression,
     UnwindSection, UnwindTableRow,
@@ -26,10 +28,12 @@ pub fn spans<'a, S: UnwindSection<Slice<'a>> + Sync>(
 ) -> Vec<Span> {
     let mut fdes: Vec<Fde> = frame_info::entries(section, bases).collect();
     fdes.sort_by_cached_key(Fde::initial_address);
+    let plt_bytes = AtomicU64::new(0);
     let convert = |fdes: &[Fde<'a>]| {
         let (mut spans, mut context) = (Vec::with_capacity(8 * fdes.len()), UnwindContext::new());
         for fde in fdes {
-            Converter { cpu, section, fde, spans: &mut spans }.convert(bases, &mut context);
+            Converter { cpu, section, fde, spans: &mut spans, plt_bytes: &plt_bytes }
+                .convert(bases, &mut context);
         }
         spans
     };
@@ -44,6 +48,8 @@ struct Converter<'s, 'a, S> {
     section: &'s S,
     fde: &'s Fde<'a>,
     spans: &'s mut Vec<Span>,
+    /// Of the whole file so far.
+    plt_bytes: &'s AtomicU64,
 }
 
 impl<'a, S: UnwindSection<Slice<'a>>> Converter<'_, 'a, S> {
@@ -175,6 +181,11 @@ impl<'a, S: UnwindSection<Slice<'a>>> Converter<'_, 'a, S> {
     }
 
     fn add_plt(&mut self, addresses: std::ops::Range<u64>, pushed_from: u64) {
+        if self.plt_bytes.fetch_add(addresses.end.saturating_sub(addresses.start), Ordering::Relaxed)
+            > MAX_PLT_BYTES
+        {
+            return;
+        }
         for entry in addresses.step_by(PLT_ENTRY_BYTES as usize) {
             let (pushed, end) = (entry.saturating_add(pushed_from), entry.saturating_add(PLT_ENTRY_BYTES));
             for (addresses, words) in [(entry..pushed, 1), (pushed..end, 2)] {

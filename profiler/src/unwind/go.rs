@@ -38,7 +38,13 @@ pub fn spans(elf: &Elf, go: &GoTable, cpu: Cpu) -> Vec<Span> {
         .find(|function| function.switches_stack && function.name == b"runtime.systemstack")
         .and_then(|function| converter.frames.go_current_goroutine(converter.code(&function)));
     let mut spans = Vec::new();
-    go.functions().for_each(|function| converter.add(&function, &mut spans));
+    for function in go.functions() {
+        if converter.code(&function).len() as u64
+            == function.addresses.end.wrapping_sub(function.addresses.start)
+        {
+            converter.add(&function, &mut spans);
+        }
+    }
     spans
 }
 

@@ -12,7 +12,7 @@ use profiler_common::table::{BLOCK_BITS, RULE_BITS, find_rule};
 use super::spans::Spans;
 use crate::binary::Elf;
 use crate::cpu;
-use crate::private_cache::PrivateCache;
+use crate::files::PrivateCache;
 
 /// Count up when the same file would give another table.
 const CACHE_KIND: &str = "unwind-3";

@@ -8,16 +8,11 @@ only some rows have.
 
 from __future__ import annotations
 
-import sys
-
-# With -c, the first place to import from is the current folder, which may be anyone's.
-if sys.path[:1] == [""]:
-    del sys.path[0]
-
 import gc
 import os
 import pickle
 import struct
+import sys
 import types
 from collections.abc import Callable, Iterator
 

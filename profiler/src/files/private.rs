@@ -1,4 +1,4 @@
-//! Results that are slow to make, kept between runs in a folder that only this user can write.
+//! Folders that only this user can write, and a cache in them for results that are slow to make.
 
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
@@ -6,6 +6,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+
+use super::draft::write_atomically;
+use super::mapped::releasable;
 
 /// Past this, the oldest entries of a folder go.
 const MAX_BYTES: u64 = 256 << 20;
@@ -18,27 +21,28 @@ pub fn cache_home() -> Option<PathBuf> {
     chosen.or_else(|| Some(std::env::home_dir()?.join(".cache")))
 }
 
-/// Makes the folder, unless another user could put files into it, as under `sudo -E`.
 pub fn make_private_folder(folder: &Path) -> io::Result<()> {
-    let user = rustix::process::geteuid().as_raw();
-    for ancestor in folder.ancestors() {
+    check_private(folder)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
+}
+
+/// Fails if another user could put files into the folder, as under `sudo -E`. It need not exist.
+pub fn check_private(folder: &Path) -> io::Result<()> {
+    let (user, folder) = (rustix::process::geteuid().as_raw(), std::path::absolute(folder)?);
+    // A link counts with both the folders that it lies in and those that it leads to.
+    let real = folder.ancestors().find_map(|existing| existing.canonicalize().ok()).unwrap_or_default();
+    for ancestor in folder.ancestors().chain(real.ancestors()) {
         let Ok(about) = ancestor.metadata() else { continue };
         let others_write =
             about.mode() & 0o002 != 0 || (about.mode() & 0o020 != 0 && user == 0 && about.gid() != 0);
         let is_sticky = about.mode() & 0o1000 != 0 && ancestor != folder;
-        if (about.uid() != user && about.uid() != 0) || (others_write && !is_sticky) {
-            let why = format!("another user can write to {}", ancestor.display());
+        let owners = [about.uid(), ancestor.symlink_metadata()?.uid()];
+        if owners.iter().any(|&owner| owner != user && owner != 0) || (others_write && !is_sticky) {
+            let why = format!("another user can write to {}", crate::text::printable_path(ancestor));
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
         }
     }
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)
-}
-
-/// Gives `path` its content all at once, so that no reader sees a part.
-pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
-    fill(file.as_file_mut())?;
-    file.persist(path).map(drop).map_err(Into::into)
+    Ok(())
 }
 
 impl PrivateCache {
@@ -53,8 +57,7 @@ impl PrivateCache {
     pub fn load(&self, key: &str) -> Option<Bytes> {
         let file = File::open(self.0.join(key)).ok()?;
         // SAFETY: entries are replaced, never changed.
-        let bytes =
-            crate::binary::releasable(unsafe { memmap2::MmapOptions::new().populate().map(&file) }.ok()?);
+        let bytes = releasable(unsafe { memmap2::MmapOptions::new().populate().map(&file) }.ok()?);
         // A crash of the machine can leave a file with holes.
         let (content, checksum) = bytes.split_last_chunk()?;
         (crc32fast::hash(content) == u32::from_ne_bytes(*checksum)).then(|| bytes.slice(..content.len()))
