@@ -118,6 +118,20 @@ fn a_recorder_that_is_stopped_counts_what_it_missed() {
 }
 
 #[test]
+fn a_loss_makes_no_wait_longer_than_it_was() {
+    needs!("root", "gcc");
+    let stress = Stress::new();
+    let output = stress.run(
+        "prof record --off-cpu -m 64K -e faults ./app naps 6000 & await ready
+        kill -STOP $!; await finished; kill -CONT $!; wait $!",
+    );
+    assert_has(&output.stderr, "whose ends may be among the lost events");
+    let waits = stress.0.ok("prof flamegraph --folded -e offcpu-time | sed -n 's/.*;leave_cpu;.* //p'").stdout;
+    let (found, took) = (waits.lines().flat_map(str::parse::<u64>).sum::<u64>(), output.stdout.trim());
+    assert!(found <= took.parse().unwrap(), "{found} ns, though it took {took} ns");
+}
+
+#[test]
 fn the_highest_rate_leaves_the_target_its_work() {
     needs!("root", "gcc");
     let stress = Stress::new();

@@ -154,5 +154,8 @@ pub struct Counters {
     pub nanoseconds: u64,
     /// Set by user space, for a CPU that is not among the chosen ones.
     pub is_left_out: u64,
-    pub unused: [u64; 5],
+    /// The times between which records were lost. User space takes the first, and leaves zero.
+    pub first_loss: u64,
+    pub last_loss: u64,
+    pub unused: [u64; 3],
 }

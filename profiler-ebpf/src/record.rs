@@ -101,6 +101,11 @@ pub fn count(cpu: u32, is_lost: bool, nanoseconds: u64) {
         unsafe {
             (*counters).nanoseconds += nanoseconds;
             if is_lost {
+                let time = now();
+                (*counters).last_loss = time;
+                if (*counters).first_loss == 0 {
+                    (*counters).first_loss = time - nanoseconds;
+                }
                 atomic_xadd::<_, _, { Relaxed }>(&raw mut (*counters).lost_samples, 1u64);
             }
         }

@@ -15,7 +15,8 @@ use crate::verifier::{Flow, repeat};
 
 const MAX_CGROUP_DEPTH: u32 = 256;
 
-/// A thread's byte of [`thread`] flags. Only the thread itself, and what switches or forks it, write it.
+/// A thread's byte of [`thread`] flags. The thread itself, and what switches or forks it, write it. So does
+/// user space, once as a run begins: a switch at that instant costs at most the wait that was under way.
 #[derive(Clone, Copy)]
 pub struct Flags(*mut u8);
 

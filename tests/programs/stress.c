@@ -1,11 +1,14 @@
 // Loads whose number of events is known: each stores to `watched`, on which the tests set a breakpoint.
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 volatile long watched;
@@ -54,12 +57,43 @@ static void processes(int count, char *program) {
     }
 }
 
+static long now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static void move_to(int cpu) {
+    cpu_set_t set = {0};
+    CPU_SET(cpu, &set);
+    sched_setaffinity(0, sizeof set, &set);
+}
+
+// It ends on the other CPU, whose ring is full by then.
+static long leave_cpu(void) {
+    long start = now();
+    move_to(0);
+    return now() - start;
+}
+
+// Prints the time in leave_cpu.
+static void naps(int count) {
+    long total = 0;
+    fclose(fopen("ready", "w"));
+    for (int i = 1; i <= count; i++) {
+        usleep(1);
+        if (i % 500 == 0) move_to(1), total += leave_cpu();
+    }
+    printf("%ld\n", total);
+}
+
 int main(int count, char **words) {
     if (count < 3) return touch(), 0;
     int number = atoi(words[2]);
     if (!strcmp(words[1], "threads")) threads(number);
     if (!strcmp(words[1], "libraries")) libraries(number);
     if (!strcmp(words[1], "processes")) processes(number, words[0]);
+    if (!strcmp(words[1], "naps")) naps(number);
     if (!strcmp(words[1], "stores")) {
         fclose(fopen("ready", "w"));
         for (int i = 0; i < number; i++) touch();

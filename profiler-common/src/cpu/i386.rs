@@ -1,7 +1,7 @@
 //! 32-bit x86 code on a 64-bit kernel. Its registers go by the numbers of the x86-64 ones that they are part of.
 
-use super::x86_64::syscall;
 pub use super::x86_64::{perf_bit, register};
+use crate::ring::syscall;
 
 pub const WORD_BYTES: i64 = 4;
 pub const PT_REGS_SYSCALL_ARGUMENTS: [usize; 6] = [5, 11, 12, 13, 14, 4];
@@ -17,6 +17,7 @@ pub const fn as_64_bit_syscall(number: i64) -> i64 {
         240 | 422 => syscall::FUTEX,
         55 | 221 => syscall::FCNTL,
         143 => syscall::FLOCK,
+        syscall::FUTEX_WAITV | syscall::FUTEX_WAKE..=syscall::FUTEX_REQUEUE => number,
         _ => number | 1 << 30,
     }
 }

@@ -34,8 +34,9 @@ pub fn side_band_attr() -> Attr {
 pub fn sampling_attr(spec: &EventSpec, bpf_number: Option<u16>, ring_bytes: usize) -> Attr {
     let mut attr = with_common_fields(Attr { sample_type: spec.extra_fields(), ..spec.attr });
     attr.flags |= flag::DISABLED;
-    // With a fixed period, this field makes software events sample every time.
-    if !attr.has(flag::FREQ) {
+    // With a fixed period, this field makes software events sample every time. Without it, a tracepoint
+    // that counts nanoseconds is sampled once for each period in them.
+    if !attr.has(flag::FREQ) && attr.sample_period != 1 {
         attr.sample_type &= !PERF_SAMPLE_PERIOD;
     }
     match (spec.call_graph, bpf_number) {

@@ -1,6 +1,7 @@
 //! Loads the BPF object, and reads what its programs write.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -43,6 +44,14 @@ pub struct CpuRing {
     pub cpu: u32,
     pub ring: RingBuf<MapData>,
     reported_lost: u64,
+}
+
+/// Records for which a CPU's ring had no room.
+pub struct Loss {
+    pub cpu: u32,
+    pub count: u64,
+    /// Of the first and the last.
+    pub times: [u64; 2],
 }
 
 pub struct Sampler {
@@ -217,20 +226,28 @@ impl Sampler {
         )
     }
 
-    /// Gives each record with its CPU, and then each CPU that has lost samples with their number.
-    pub fn drain(&mut self, mut take: impl FnMut(u32, Result<&[u8], u64>)) {
+    /// Gives each record with its CPU, and returns what was lost since the last call.
+    pub fn drain(&mut self, mut take: impl FnMut(u32, &[u8])) -> Vec<Loss> {
+        let mut losses = Vec::new();
         for CpuRing { cpu, ring, reported_lost } in &mut self.rings {
             while let Some(record) = ring.next() {
-                take(*cpu, Ok(&record));
+                take(*cpu, &record);
             }
-            let lost = read_counters(&self.counters, *cpu).lost_samples;
-            if lost > *reported_lost {
-                take(*cpu, Err(lost - std::mem::replace(reported_lost, lost)));
+            // SAFETY: the array has an element for each CPU, and BPF writes this aligned word at once.
+            let first_loss = unsafe {
+                AtomicU64::from_ptr(&raw mut (*self.counters.as_mut_ptr().cast::<Counters>().add(*cpu as usize)).first_loss)
+            };
+            let first = first_loss.swap(0, Ordering::Acquire);
+            let Counters { lost_samples, last_loss, .. } = read_counters(&self.counters, *cpu);
+            if first != 0 || lost_samples > *reported_lost {
+                let count = lost_samples - std::mem::replace(reported_lost, lost_samples);
+                losses.push(Loss { cpu: *cpu, count, times: [if first == 0 { last_loss } else { first }, last_loss] });
             }
         }
         if let Some(logger) = &mut self.logger {
             logger.flush();
         }
+        losses
     }
 }
 

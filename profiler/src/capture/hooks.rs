@@ -181,15 +181,16 @@ impl Hooks {
         Ok(())
     }
 
-    /// Gives how many hits the kernel passed over.
-    pub fn stop(&mut self) -> u64 {
+    /// Gives how many hits the kernel passed over, as when an interrupt brought one inside another.
+    pub fn stop<'a>(&mut self, program: impl Fn(&str) -> Result<BorrowedFd<'a>>) -> Result<u64> {
         // Each waits for a grace period, which those that wait together share.
         std::thread::scope(|scope| {
             self.links
                 .drain(..)
                 .for_each(|link| _ = std::thread::Builder::new().spawn_scoped(scope, || drop(link)))
         });
-        self.own.as_ref().map_or(0, RunEvents::missed)
+        let nested = self.programs().into_iter().map(|name| program(name).map(kernel::missed_runs));
+        Ok(nested.sum::<Result<u64>>()? + self.own.as_ref().map_or(0, RunEvents::missed))
     }
 }
 

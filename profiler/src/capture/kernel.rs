@@ -119,22 +119,24 @@ pub fn bpf_function_sizes() -> HashMap<u64, u32> {
         aya::programs::loaded_programs().map_while(Result::ok).filter_map(|program| program.fd().ok())
     {
         let (mut starts, mut sizes) = ([0u64; MAX_BPF_FUNCTIONS], [0u32; MAX_BPF_FUNCTIONS]);
-        bpf_program_info(&program, |info| {
-            (info.nr_jited_ksyms, info.jited_ksyms) = (MAX_BPF_FUNCTIONS as u32, starts.as_mut_ptr() as u64);
-            (info.nr_jited_func_lens, info.jited_func_lens) =
-                (MAX_BPF_FUNCTIONS as u32, sizes.as_mut_ptr() as u64);
-        });
+        bpf_program_info(&program, &mut starts, &mut sizes);
         all.extend(starts.into_iter().zip(sizes).take_while(|&(start, _)| start != 0));
     }
     all
 }
 
-/// For the fields that aya does not give. `ask` may point the kernel at arrays that are as long as it says.
-pub(super) fn bpf_program_info(program: &impl AsFd, ask: impl FnOnce(&mut bpf_prog_info)) -> bpf_prog_info {
-    // SAFETY: both structures are plain numbers, and the kernel is told the size of the one that it fills.
+/// How often the kernel did not run a program, because one was running on that CPU.
+pub(super) fn missed_runs(program: impl AsFd) -> u64 {
+    bpf_program_info(&program, &mut [], &mut []).recursion_misses
+}
+
+/// For the fields that aya does not give. The arrays get the starts and sizes of its functions.
+fn bpf_program_info(program: &impl AsFd, starts: &mut [u64], sizes: &mut [u32]) -> bpf_prog_info {
+    // SAFETY: both structures are plain numbers, and the kernel is told the size of all that it fills.
     unsafe {
         let (mut info, mut request): (bpf_prog_info, bpf_attr) = std::mem::zeroed();
-        ask(&mut info);
+        (info.nr_jited_ksyms, info.jited_ksyms) = (starts.len() as u32, starts.as_mut_ptr() as u64);
+        (info.nr_jited_func_lens, info.jited_func_lens) = (sizes.len() as u32, sizes.as_mut_ptr() as u64);
         request.info.bpf_fd = program.as_fd().as_raw_fd().cast_unsigned();
         (request.info.info_len, request.info.info) = (size_of_val(&info) as u32, (&raw mut info) as u64);
         libc::syscall(

@@ -8,7 +8,7 @@ use hashbrown::{HashMap, HashSet};
 use profiler_common::ring::Head;
 
 use super::attrs::{fit_to_kernel, sampling_attr, side_band_attr};
-use super::bpf::{BpfOptions, Sampler, explain_bpf};
+use super::bpf::{BpfOptions, Loss, Sampler, explain_bpf};
 use super::event::{CallGraph, EventSpec, OUT_OF_DESCRIPTORS, explain};
 use super::hooks::Hooks;
 use super::perf_event::{self, PerfEvent, Scope};
@@ -48,6 +48,8 @@ pub enum Source {
     Bpf(u32),
     /// The period of the first event from here on, as one word.
     Period,
+    /// Some records of BPF are missing from here on, up to the time in its one word.
+    Gap,
 }
 
 impl Source {
@@ -56,12 +58,13 @@ impl Source {
             Self::SideBand => u32::MAX,
             Self::Samples => u32::MAX - 1,
             Self::Period => u32::MAX - 2,
+            Self::Gap => u32::MAX - 3,
             Self::Bpf(cpu) => cpu,
         }
     }
 
     pub fn of_tag(tag: u32) -> Self {
-        [Self::SideBand, Self::Samples, Self::Period]
+        [Self::SideBand, Self::Samples, Self::Period, Self::Gap]
             .into_iter()
             .find(|source| source.tag() == tag)
             .unwrap_or(Self::Bpf(tag))
@@ -329,7 +332,7 @@ impl Session {
             if round > 0 && !threads.is_empty() {
                 // A thread that has inherited its events shows in /proc just before its record is written.
                 std::thread::sleep(std::time::Duration::from_millis(2));
-                self.drain(kernel::now());
+                self.drain();
                 covered.extend(self.pending.iter().filter_map(
                     |(_, record)| match self.layout.parse(record)? {
                         (_, Record::Fork { task, .. }) => Some(task.tid),
@@ -509,7 +512,7 @@ impl Session {
         // Whatever led to a record that is older than this was written before this moment.
         let now = kernel::now();
         let horizon = self.sampler.as_ref().map_or(now, |sampler| sampler.horizon(now));
-        self.drain(horizon);
+        self.drain();
         self.pending.take_until(horizon, spare)
     }
 
@@ -518,9 +521,13 @@ impl Session {
         self.set_sampling(false)?;
         // Detaching the programs takes a while, in which they would see only half of some waits.
         let (end, is_tracing) = (kernel::now(), self.is_tracing());
-        self.missed = self.sampler.as_mut().map_or(Ok(0), Sampler::stop_tracing)?
-            + self.hooks.as_mut().map_or(0, Hooks::stop);
-        self.drain(end);
+        if let Some(sampler) = &mut self.sampler {
+            self.missed = sampler.stop_tracing()?;
+            if let Some(hooks) = &mut self.hooks {
+                self.missed += hooks.stop(|name| sampler.program(name))?;
+            }
+        }
+        self.drain();
         for (source, lost) in [
             (Source::Samples, self.samples.unreported_lost()),
             (Source::SideBand, self.side_band.unreported_lost()),
@@ -532,24 +539,18 @@ impl Session {
         Ok((self.pending.take_until(if is_tracing { end } else { u64::MAX }, Batch::default()), end))
     }
 
-    /// Losses get the time given.
-    fn drain(&mut self, time: u64) {
-        let mut losses = Vec::new();
-        if let Some(sampler) = &mut self.sampler {
-            sampler.drain(|cpu, record| match record {
-                Ok(record) => {
-                    let head: Head = bytemuck::pod_read_unaligned(&record[..size_of::<Head>()]);
-                    self.pending.push(head.time, Source::Bpf(cpu).tag(), record);
-                }
-                Err(lost) => losses.push((cpu, lost)),
-            });
-        }
-        for (cpu, lost) in losses {
-            self.add_own(
-                Source::Samples,
-                &Origin { time, cpu: Some(cpu), ..Origin::default() },
-                &Record::Lost(lost),
-            );
+    fn drain(&mut self) {
+        let mut take = |cpu, record: &[u8]| {
+            let head: Head = bytemuck::pod_read_unaligned(&record[..size_of::<Head>()]);
+            self.pending.push(head.time, Source::Bpf(cpu).tag(), record);
+        };
+        let losses = self.sampler.as_mut().map(|sampler| sampler.drain(&mut take)).unwrap_or_default();
+        for Loss { cpu, count, times: [first, last] } in losses {
+            self.pending.push(first, Source::Gap.tag(), &last.to_ne_bytes());
+            if count > 0 {
+                let origin = Origin { time: first, cpu: Some(cpu), ..Origin::default() };
+                self.add_own(Source::Samples, &origin, &Record::Lost(count));
+            }
         }
         self.samples.drain(&self.layout, Source::Samples.tag(), &mut self.pending);
         self.side_band.drain(&self.layout, Source::SideBand.tag(), &mut self.pending);

@@ -98,7 +98,7 @@ impl Tracer {
         let mut missed = 0;
         for name in std::mem::take(&mut self.programs).into_iter().rev() {
             let program = program::<BtfTracePoint>(object, name)?;
-            missed += kernel::bpf_program_info(program.fd()?, |_| {}).recursion_misses;
+            missed += kernel::missed_runs(program.fd()?);
             program.unload()?;
         }
         Ok(missed)

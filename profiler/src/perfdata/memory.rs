@@ -89,8 +89,8 @@ impl<'a> Tail<'a> {
                 "Uncached",
             ],
         );
-        let numbered = ["CXL", "I/O", "Any cache", "LFB/MAB", "RAM", "PMEM", "N/A"]
-            .get((number as usize).wrapping_sub(9));
+        let numbered = ["L2 MHB", "Memory-side Cache", "L0", "Uncached", "CXL", "I/O", "Any cache", "LFB/MAB", "RAM", "PMEM", "N/A"]
+            .get((number as usize).wrapping_sub(5));
         levels.extend((number != 0).then(|| numbered.map_or(format!("L{number}"), |&name| name.to_owned())));
         let snoops = [
             names(part(19, 5), &["N/A", "None", "Hit", "Miss", "HitM"]),

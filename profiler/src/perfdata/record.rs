@@ -331,6 +331,8 @@ impl<'a> Record<'a> {
             }
             PERF_RECORD_EXIT => Self::Exit(task(&mut body)?),
             PERF_RECORD_LOST => Self::Lost(body.words(2)?.get(1)?),
+            // Those that `perf record --filter` was asked to drop.
+            PERF_RECORD_LOST_SAMPLES if header.has(1 << 15) => Self::Other,
             PERF_RECORD_LOST_SAMPLES => Self::LostSamples(body.u64()?),
             PERF_RECORD_THROTTLE => Self::Throttle,
             PERF_RECORD_SWITCH | PERF_RECORD_SWITCH_CPU_WIDE => Self::Switch {

@@ -115,6 +115,9 @@ impl Recorder {
             match Source::of_tag(tag) {
                 Source::Bpf(cpu) => self.add_bpf_record(cpu, bytes),
                 Source::Period => self.changed_period = Some(split(bytes).0),
+                Source::Gap => {
+                    self.waits.iter_mut().for_each(|waits| waits.skip(&mut self.stream, self.time, split(bytes).0))
+                }
                 source => self.add_perf_record(source, bytes),
             }
             self.stream.pack_if_full()?;

@@ -10,7 +10,7 @@ use super::stream::{Stack, Stream};
 use crate::capture::CallGraph;
 use crate::machine::Mapping;
 use crate::perfdata::record::Origin;
-use crate::perfdata::sample::Sample;
+use crate::perfdata::sample::{Sample, context};
 use crate::unwind::{StackCopy, rule_in};
 
 #[derive(Default)]
@@ -41,7 +41,9 @@ impl Unwinder {
             frames.clear();
             frames.extend(words.iter().map(|&word| u64::from_ne_bytes(word)));
         };
-        fill(&mut self.stack.kernel, kernel);
+        // A precise event's frames are those of perf's own chain, which begins with a marker.
+        let marker = context::KERNEL.to_ne_bytes();
+        fill(&mut self.stack.kernel, kernel.strip_prefix(&[marker]).unwrap_or(kernel));
         self.stack.end = if record.head.kind == ring::kind::COPIED {
             self.finish_copy(
                 stream,

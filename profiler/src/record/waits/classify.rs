@@ -109,7 +109,9 @@ impl Functions {
     }
 
     fn classify(&self, call: &Detail) -> Option<Class<'_>> {
-        const SETLKW: [u64; 2] = [libc::F_SETLKW as u64, libc::F_OFD_SETLKW as u64];
+        /// Only 32-bit programs have it.
+        const F_SETLKW64: u64 = 14;
+        const SETLKW: [u64; 3] = [libc::F_SETLKW as u64, F_SETLKW64, libc::F_OFD_SETLKW as u64];
         let [first, second, third] = call.arguments;
         let file =
             Place::File { descriptor: first as u32, inode: (call.extra != 0).then_some((third, call.extra)) };

@@ -203,7 +203,7 @@ impl Locks {
         let released = holder.as_ref().filter(|holder| {
             open.kind.is_none()
                 && holder.origin.pid == waiter.origin.pid
-                && holder.detail.syscall == syscall::FUTEX
+                && matches!(holder.detail.syscall, syscall::FUTEX | syscall::FUTEX_WAKE)
         });
         let released = released
             .map(|holder| holder.detail.arguments[0])

@@ -58,6 +58,7 @@ pub struct Waits {
     threads: HashMap<u32, Thread>,
     stacks: KnownStacks,
     sums: Sums,
+    skipped_until: u64,
 }
 
 impl Actor {
@@ -86,6 +87,7 @@ impl Waits {
             off_cpu_events,
             threads: HashMap::new(),
             stacks: KnownStacks::default(),
+            skipped_until: 0,
         })
     }
 
@@ -106,20 +108,22 @@ impl Waits {
                     );
                 }
             }
-            // An open wait may have lost its end, and would then take that of a later one.
-            (Record::Lost(_), consumer) => {
-                for wait in self.threads.drain().filter_map(|(_, thread)| thread.wait) {
-                    stream.account.dropped_waits += 1;
-                    stream.account.dropped_time +=
-                        Duration::from_nanos(time.saturating_sub(wait.thread.origin.time));
-                }
-                match consumer {
-                    Consumer::Locks(locks) => locks.forget_open_waits(),
-                    Consumer::Scheduling(scheduling) => *scheduling = Scheduling::default(),
-                    Consumer::OffCpu => {}
-                }
-            }
             _ => {}
+        }
+    }
+
+    /// For a time in which events were lost. A wait that reaches into it may have lost its end, and would
+    /// then take that of a later one.
+    pub fn skip(&mut self, stream: &mut Stream, from: u64, until: u64) {
+        self.skipped_until = self.skipped_until.max(until);
+        for wait in self.threads.drain().filter_map(|(_, thread)| thread.wait) {
+            stream.account.dropped_waits += 1;
+            stream.account.dropped_time += Duration::from_nanos(from.saturating_sub(wait.thread.origin.time));
+        }
+        match &mut self.consumer {
+            Consumer::Locks(locks) => locks.forget_open_waits(),
+            Consumer::Scheduling(scheduling) => *scheduling = Scheduling::default(),
+            Consumer::OffCpu => {}
         }
     }
 
@@ -131,6 +135,9 @@ impl Waits {
         mut detail: Detail,
         stack: &mut Stack,
     ) {
+        if origin.time <= self.skipped_until {
+            return stream.account.dropped_waits += u64::from(record.event != event::WAKE);
+        }
         let is_interrupt =
             record.event == event::WAKE && known_stacks::keep_only_interrupt(stream, &detail, stack);
         if is_interrupt {
@@ -168,6 +175,7 @@ impl Waits {
     pub fn add_mark(&mut self, stream: &mut Stream, mark: &Mark) {
         let (tid, time) = (mark.head.tid, mark.head.time);
         match (mark.head.kind, &mut self.consumer) {
+            _ if time <= self.skipped_until => {}
             (kind::ACQUIRE, Consumer::Locks(locks)) => {
                 locks.acquires(stream, &mut self.sums, tid, mark.lock, time)
             }
