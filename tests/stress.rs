@@ -126,7 +126,8 @@ fn a_loss_makes_no_wait_longer_than_it_was() {
         kill -STOP $!; await finished; kill -CONT $!; wait $!",
     );
     assert_has(&output.stderr, "whose ends may be among the lost events");
-    let waits = stress.0.ok("prof flamegraph --folded -e offcpu-time | sed -n 's/.*;leave_cpu;.* //p'").stdout;
+    let waits =
+        stress.0.ok("prof flamegraph --folded -e offcpu-time | sed -n 's/.*;leave_cpu;.* //p'").stdout;
     let (found, took) = (waits.lines().flat_map(str::parse::<u64>).sum::<u64>(), output.stdout.trim());
     assert!(found <= took.parse().unwrap(), "{found} ns, though it took {took} ns");
 }

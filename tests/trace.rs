@@ -137,7 +137,9 @@ fn the_only_hit_in_ping_has_its_whole_stack() {
 fn a_tracepoint_that_counts_time_is_one_hit_each() {
     needs!("root", "gcc");
     let text = Sandbox::with_chain().ok("prof trace -e sched:sched_stat_runtime ./chain 100").stderr;
-    let times: Vec<f64> =
-        text.lines().flat_map(|line| line.split_once("runtime: ")?.1.split([',', ')', ' ']).next()?.parse().ok()).collect();
+    let times: Vec<f64> = text
+        .lines()
+        .flat_map(|line| line.split_once("runtime: ")?.1.split([',', ')', ' ']).next()?.parse().ok())
+        .collect();
     assert!((9e7..13e7).contains(&times.iter().sum::<f64>()), "{text}");
 }

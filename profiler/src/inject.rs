@@ -5,18 +5,17 @@ use hashbrown::HashMap;
 
 use crate::binary::{Elf, Locator};
 use crate::capture::kernel;
+use crate::cursor::Cursor;
 use crate::jit;
 use crate::machine::{Image, ImageId, ImageKind, Machine, Mapping};
-use crate::perfdata::cursor::Cursor;
 use crate::perfdata::edit::{unwound_attr, write_unwound};
 use crate::perfdata::events::Events;
 use crate::perfdata::extension::Extension;
-use crate::perfdata::features::{self, Features};
-use crate::perfdata::header::Stored;
+use crate::perfdata::features::{self, Features, Stored};
+use crate::perfdata::file_id::{BuildId, FileId};
+use crate::perfdata::framing::{Header, Origin, kind};
 use crate::perfdata::reader::Metadata;
-use crate::perfdata::record::{
-    BuildId, BuildIdEntry, FileId, Header, KERNEL_PID, Mmap, Origin, Record, kind,
-};
+use crate::perfdata::record::{BuildIdEntry, KERNEL_PID, Mmap, Record};
 use crate::perfdata::sample::{Sample, context};
 use crate::perfdata::sys::PERF_SAMPLE_ADDR;
 use crate::perfdata::writer::{Writer, end_round};

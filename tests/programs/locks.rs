@@ -1,6 +1,7 @@
 //! locks.c, with the locks of Rust.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Condvar, Mutex, RwLock, mpsc};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};

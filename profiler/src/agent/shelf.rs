@@ -1,15 +1,13 @@
 //! The agent's folder: it names recordings when they are whole, mends those that were left, and removes the oldest.
 
-use std::fmt;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use std::{fmt, io};
 
 use anyhow::{Context, Result, bail};
 use rustix::fs::{AtFlags, OFlags};
 
-use crate::capture::kernel;
 use crate::files::make_private_folder;
 use crate::fleet::Uploads;
 use crate::perfdata::extension::Extension;
@@ -118,8 +116,7 @@ impl Shelf {
     /// Mends what was left, and keeps the limits. The newest recording stays, whatever its size.
     pub fn tidy(&mut self) {
         let (Retention { max_bytes, max_age }, mut kept) = (self.retention, 0u64);
-        let oldest =
-            (kernel::now().wrapping_add(kernel::clock_offset()) / SECOND).saturating_sub(max_age.as_secs());
+        let oldest = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(max_age).as_secs();
         for draft in std::mem::take(&mut self.left) {
             if let Err(error) = self.recover(draft) {
                 log::info!("cannot finish {draft} yet: {error}");

@@ -4,9 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::named::{CodeFile, FrameKind, NamedFrame, NamedProfile, Series, Thread, name_of_unknown};
 
-/// What compilers append to the name of a function's copy or part, each perhaps with a number.
-const CLONE_WORDS: [&str; 10] =
-    ["cold", "constprop", "isra", "part", "lto_priv", "localalias", "llvm", "__uniq", "specialized", "clone"];
 /// The kernel keeps this much of a program's name for its threads.
 const THREAD_NAME_BYTES: usize = 15;
 
@@ -142,7 +139,9 @@ fn stable_function(name: &str) -> String {
         let unnumbered =
             name.rsplit_once('.').filter(|(_, end)| is_number(end)).map_or(name, |(stem, _)| stem);
         match unnumbered.rsplit_once('.') {
-            Some((stem, word)) if CLONE_WORDS.contains(&word) && (unnumbered != name || word == "cold") => {
+            Some((stem, word))
+                if crate::clones::is_suffix(word) && (unnumbered != name || word == "cold") =>
+            {
                 name = stem
             }
             _ => break,

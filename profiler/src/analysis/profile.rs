@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 
 use super::StackId;
 use crate::machine::{CommId, LabelsId};
-use crate::perfdata::record::Origin;
+use crate::perfdata::framing::Origin;
 
 /// One sample, with its stack interned.
 #[derive(Clone, Copy)]

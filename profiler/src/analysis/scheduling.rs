@@ -4,8 +4,8 @@ use hashbrown::HashMap;
 
 use super::contention::{Thread, Waits};
 use crate::machine::CommId;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::payload::SwitchPayload;
-use crate::perfdata::record::Origin;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Waker {

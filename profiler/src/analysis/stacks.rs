@@ -7,7 +7,7 @@ use hashbrown::HashTable;
 use profiler_common::step::End;
 
 use crate::machine::{Machine, Mapping};
-use crate::perfdata::record::Origin;
+use crate::perfdata::framing::Origin;
 use crate::symbols::{Site, SiteId};
 
 /// How many threads have their last stack remembered.

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use hashbrown::HashMap;
 
-use crate::probe::listing::read_source;
+use crate::binary::source::read_source;
 use crate::text::printable;
 
 /// Generated code can be all on one line.

@@ -1,15 +1,16 @@
-//! Packs builds from the build-id cache into the archive that `perf archive` makes.
+//! Gathers whole builds in the build-id cache, and packs them into the archive that `perf archive` makes.
 
 use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 
 use super::build_id_cache::{BuildIdCache, Part};
-use super::{Locator, Root};
+use super::{Elf, Locator, Root};
 use crate::machine::{ImageId, ImageKind, Images};
-use crate::perfdata::record::BuildId;
+use crate::perfdata::file_id::BuildId;
 
 /// Puts the sampled files into the cache, if they are not there. Gives their builds, and the names of
 /// those that cannot be had. The kernel's large files count only if the user has added them.
@@ -26,8 +27,7 @@ pub fn gather(
             ImageKind::File | ImageKind::Vdso => {
                 match locator.runtime(image, id).ok().filter(|elf| elf.build_id.is_some()) {
                     Some(elf) => builds.extend(
-                        cache
-                            .add_with_debug_data(image.path(), &elf, locator)
+                        add_with_debug_data(cache, image.path(), &elf, locator)
                             .with_context(|| format!("cannot keep {}", image.name))?,
                     ),
                     None => missing.push(image.name.clone()),
@@ -58,4 +58,20 @@ pub fn write(cache: &BuildIdCache, builds: &[BuildId], out: &mut File) -> io::Re
         archive.append_path_with_name(&link, link.strip_prefix(&cache.0).map_err(io::Error::other)?)?;
     }
     archive.into_inner()?.finish().map(drop)
+}
+
+/// Keeps a file with all that describes it, and gives the builds that this makes.
+pub fn add_with_debug_data(
+    cache: &BuildIdCache,
+    name: &Path,
+    elf: &Elf,
+    locator: &Locator,
+) -> Result<Vec<BuildId>> {
+    let has_code = elf.has_section(".text") || !elf.has_section(".debug_info");
+    cache.add(name, if has_code { Part::of_runtime(name) } else { Part::Debug }, elf)?;
+    let debug = locator.debug(elf).filter(|debug| debug.build_id.is_some());
+    debug.iter().try_for_each(|debug| cache.add(name, Part::Debug, debug))?;
+    let shared = locator.supplementary(debug.as_ref().unwrap_or(elf));
+    shared.iter().try_for_each(|shared| cache.add(&shared.path, Part::Debug, shared))?;
+    Ok([Some(elf), shared.as_ref()].into_iter().filter_map(|elf| elf?.build_id).collect())
 }

@@ -9,9 +9,9 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Elf, Locator, Root};
+use super::{Elf, Root};
 use crate::files::{check_private, make_private_folder, write_atomically};
-use crate::perfdata::record::BuildId;
+use crate::perfdata::file_id::BuildId;
 
 pub(super) const LINKS: &str = ".build-id";
 
@@ -99,17 +99,6 @@ impl BuildIdCache {
         }
         ensure!(elf.bytes.len() <= MAX_COPY_BYTES, "it is larger than {} GiB", MAX_COPY_BYTES >> 30);
         Ok(write_atomically(&target, |file| file.write_all(&elf.bytes))?)
-    }
-
-    /// Keeps a file with all that describes it, and gives the builds that this makes.
-    pub fn add_with_debug_data(&self, name: &Path, elf: &Elf, locator: &Locator) -> Result<Vec<BuildId>> {
-        let has_code = elf.has_section(".text") || !elf.has_section(".debug_info");
-        self.add(name, if has_code { Part::of_runtime(name) } else { Part::Debug }, elf)?;
-        let debug = locator.debug(elf).filter(|debug| debug.build_id.is_some());
-        debug.iter().try_for_each(|debug| self.add(name, Part::Debug, debug))?;
-        let shared = locator.supplementary(debug.as_ref().unwrap_or(elf));
-        shared.iter().try_for_each(|shared| self.add(&shared.path, Part::Debug, shared))?;
-        Ok([Some(elf), shared.as_ref()].into_iter().filter_map(|elf| elf?.build_id).collect())
     }
 
     fn folder_for(&self, name: &Path, id: BuildId) -> io::Result<PathBuf> {

@@ -10,7 +10,7 @@ use ureq::tls::RootCerts;
 
 use super::{Elf, Root};
 use crate::files::{cache_home, check_private, make_private_folder, write_atomically};
-use crate::perfdata::record::BuildId;
+use crate::perfdata::file_id::BuildId;
 use crate::{https, progress};
 
 const MAX_BYTES: u64 = 16 << 30;

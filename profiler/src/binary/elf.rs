@@ -16,7 +16,7 @@ use object::{
 
 use super::Root;
 use crate::files::mapped;
-use crate::perfdata::record::BuildId;
+use crate::perfdata::file_id::BuildId;
 
 /// Nothing that is unpacked may be larger: three times the DWARF of a web browser.
 const MAX_UNPACKED_BYTES: u64 = 16 << 30;

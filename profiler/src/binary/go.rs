@@ -6,7 +6,7 @@ use bytes::Bytes;
 use object::{Object, ObjectSection};
 
 use super::Elf;
-use crate::perfdata::cursor::Cursor;
+use crate::cursor::Cursor;
 use crate::text::until_nul;
 
 const MAGIC_1_18: u32 = 0xffff_fff0;

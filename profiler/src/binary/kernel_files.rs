@@ -2,16 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use hashbrown::HashMap;
-
 use super::build_id_cache::Part;
-use super::locate::{DEBUG_FOLDER, build_id_path};
+use super::locate::{DEBUG_FOLDER, ModuleFiles, build_id_path};
 use super::{Elf, Locator};
 use crate::machine::Image;
-use crate::perfdata::record::BuildId;
-
-/// By module name.
-pub(super) type ModuleFiles = HashMap<String, Vec<PathBuf>>;
+use crate::perfdata::file_id::BuildId;
 
 impl Locator {
     pub fn vmlinux(&self, id: BuildId, release: &str) -> Option<Elf> {

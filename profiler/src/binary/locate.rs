@@ -11,14 +11,14 @@ use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use hashbrown::HashMap;
 use object::Object;
 
 use super::build_id_cache::{BuildIdCache, Part};
 use super::debuginfod::{Artifact, Debuginfod};
-use super::kernel_files::ModuleFiles;
 use super::{Elf, Root, stamp};
 use crate::machine::{Image, ImageKind};
-use crate::perfdata::record::{BuildId, FileId};
+use crate::perfdata::file_id::{BuildId, FileId};
 
 pub(super) const DEBUG_FOLDER: &str = "/usr/lib/debug";
 
@@ -245,3 +245,6 @@ pub fn vdso_in_process(tid: u32, addresses: Range<u64>) -> Option<Elf> {
     File::open(format!("/proc/{tid}/mem")).ok()?.read_exact_at(&mut image, addresses.start).ok()?;
     Elf::from_bytes(Some(image).filter(|image| image.starts_with(b"\x7fELF\x01"))?.into()).ok()
 }
+
+/// By module name.
+pub(super) type ModuleFiles = HashMap<String, Vec<PathBuf>>;

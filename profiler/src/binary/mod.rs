@@ -11,6 +11,7 @@ mod kernel_files;
 mod locate;
 pub mod plt;
 mod root;
+pub mod source;
 
 pub use self::elf::{Elf, is_code, stamp};
 pub use self::locate::{Locator, Unavailable, open_in_process, own_vdso, vdso_in_process};

@@ -7,8 +7,9 @@ use ratatui::layout::Rect;
 use super::keys::Key;
 use super::outline::{Item, Line, Outline};
 use super::paint::{HEADING, heat, put, split_top};
+use super::screen::{Action, KeyList, Screen};
 use super::text::TextScreen;
-use super::{Action, CodeScreen, Data, KeyList, Screen};
+use super::{CodeScreen, Data};
 use crate::analysis::{Fan, Label, Order, Weight};
 use crate::symbols::{Frame, FunctionId};
 

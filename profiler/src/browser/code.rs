@@ -7,7 +7,8 @@ use ratatui::style::Color;
 
 use super::keys::Key;
 use super::paint::{Cursor, HEADING, colored, heat, matches, put, split_top};
-use super::{Action, Data, KeyList, Question, Screen, calls};
+use super::screen::{Action, KeyList, Question, Screen};
+use super::{Data, calls};
 use crate::analysis::Weight;
 use crate::annotate::{Counts, Entry, Flow, Listing, Unit, View};
 use crate::symbols::{FunctionId, Naming};

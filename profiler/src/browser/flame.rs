@@ -9,7 +9,8 @@ use ratatui::style::{Color, Style};
 
 use super::keys::Key;
 use super::paint::{HAS_COLOR, HEADING, PLAIN, matches, put, split_top};
-use super::{Action, Data, KeyList, Question, Screen, calls};
+use super::screen::{Action, KeyList, Question, Screen};
+use super::{Data, calls};
 use crate::analysis::{Fan, Label, Spoke, Weight};
 use crate::symbols::Naming;
 

@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use super::keys::Key;
-use super::{Data, KeyList, Screen, TableScreen};
+use super::screen::{KeyList, Screen};
+use super::{Data, TableScreen};
 use crate::analysis::{Fading, Profile, WeighedStack};
 use crate::symbols::Function;
 

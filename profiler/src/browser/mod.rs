@@ -10,13 +10,13 @@ mod live;
 mod locks;
 mod outline;
 mod paint;
+pub mod screen;
 mod table;
 mod terminal;
 mod text;
 
 use anyhow::Result;
 use ratatui::buffer::Buffer;
-use ratatui::layout::Rect;
 
 pub use self::code::CodeScreen;
 pub use self::data::{Data, plain_report};
@@ -24,14 +24,12 @@ use self::keys::Key;
 pub use self::live::{Live, LiveOptions};
 pub use self::locks::LockScreen;
 use self::paint::{BAR, HEADING, put, split_top, wrap};
+use self::screen::{Action, KeyList, Question, Screen};
 pub use self::table::TableScreen;
 use self::terminal::Event;
 pub use self::terminal::{Terminal, is_interactive};
 use self::text::TextScreen;
 use crate::text::printable;
-
-/// Keys, and what they do.
-type KeyList = &'static [(&'static str, &'static str)];
 
 const COMMON_KEYS: KeyList = &[
     ("Up Down", "Move; also PgUp, PgDn, Space, Home and End"),
@@ -40,39 +38,6 @@ const COMMON_KEYS: KeyList = &[
     ("Ctrl-C", "Leave at once"),
     ("? h F1", "List the keys"),
 ];
-
-pub trait Screen {
-    fn title(&self, data: &Data) -> String;
-    /// The few keys that the last line has room for.
-    fn hints(&self) -> &'static str;
-    fn keys(&self) -> KeyList;
-    fn draw(&mut self, data: &Data, area: Rect, buffer: &mut Buffer);
-    /// An error is shown, and the browser goes on.
-    fn press(&mut self, key: Key, data: &mut Data) -> Result<Action>;
-    /// Takes what was typed after an [`Action::Ask`].
-    fn answer(&mut self, _question: Question, _text: String, _data: &mut Data) -> Result<Action> {
-        Ok(Action::Done)
-    }
-    /// The samples, the event or the zoom have changed. Also comes before the first `draw`.
-    fn refresh(&mut self, _data: &Data) {}
-}
-
-pub enum Action {
-    Done,
-    /// The key means nothing to this screen.
-    Pass,
-    /// The data has changed.
-    Refresh,
-    Open(Box<dyn Screen>),
-    Ask(Question),
-    Say(String),
-}
-
-#[derive(Clone, Copy)]
-pub enum Question {
-    Search,
-    PercentLimit,
-}
 
 struct Browser<'a> {
     data: &'a mut Data,

@@ -4,9 +4,10 @@ use anyhow::Result;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 
+use super::Data;
 use super::keys::Key;
 use super::paint::{Cursor, PLAIN, wrap};
-use super::{Action, Data, KeyList, Screen};
+use super::screen::{Action, KeyList, Screen};
 
 pub struct TextScreen {
     title: &'static str,

@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use aya::maps::{Map, MapData, RingBuf};
-use aya::programs::{PerfEvent, Program, ProgramError, RawTracePoint, RawTracePointRunOptions, TestRun};
+use aya::programs::{PerfEvent, Program, RawTracePoint, RawTracePointRunOptions, TestRun};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use memmap2::MmapRaw;
@@ -14,6 +14,7 @@ use profiler_common::fetch::Machine;
 use profiler_common::maps::{Counters, Settings};
 
 use super::hooks::Hooks;
+use super::object::{program, take_data, take_map, with_verifier_log};
 use super::tables::KernelTables;
 use super::target::Target;
 use super::threads::Threads;
@@ -235,13 +236,19 @@ impl Sampler {
             }
             // SAFETY: the array has an element for each CPU, and BPF writes this aligned word at once.
             let first_loss = unsafe {
-                AtomicU64::from_ptr(&raw mut (*self.counters.as_mut_ptr().cast::<Counters>().add(*cpu as usize)).first_loss)
+                AtomicU64::from_ptr(
+                    &raw mut (*self.counters.as_mut_ptr().cast::<Counters>().add(*cpu as usize)).first_loss,
+                )
             };
             let first = first_loss.swap(0, Ordering::Acquire);
             let Counters { lost_samples, last_loss, .. } = read_counters(&self.counters, *cpu);
             if first != 0 || lost_samples > *reported_lost {
                 let count = lost_samples - std::mem::replace(reported_lost, lost_samples);
-                losses.push(Loss { cpu: *cpu, count, times: [if first == 0 { last_loss } else { first }, last_loss] });
+                losses.push(Loss {
+                    cpu: *cpu,
+                    count,
+                    times: [if first == 0 { last_loss } else { first }, last_loss],
+                });
             }
         }
         if let Some(logger) = &mut self.logger {
@@ -288,37 +295,6 @@ fn load_programs(object: &mut Ebpf, options: &BpfOptions, notes: &mut Vec<String
     }
     let load_tracer = || Tracer::load(object, options.tracing, notes);
     (*options.tracing != Tracing::Nothing).then(load_tracer).transpose()
-}
-
-pub(super) fn with_verifier_log(error: ProgramError) -> anyhow::Error {
-    match error {
-        ProgramError::LoadError { io_error, verifier_log } => {
-            log::debug!("{verifier_log}");
-            anyhow::Error::new(io_error).context("the kernel refuses prof's BPF program (-vv shows why)")
-        }
-        other => other.into(),
-    }
-}
-
-pub(super) fn program<'a, P>(object: &'a mut Ebpf, name: &str) -> Result<&'a mut P>
-where
-    &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
-{
-    Ok(object
-        .program_mut(name)
-        .with_context(|| format!("the BPF object has no program {name}"))?
-        .try_into()?)
-}
-
-pub(super) fn take_map(object: &mut Ebpf, name: &str) -> Result<Map> {
-    object.take_map(name).with_context(|| format!("the BPF object has no map {name}"))
-}
-
-pub(super) fn take_data(object: &mut Ebpf, name: &str) -> Result<MapData> {
-    let (Map::Array(data) | Map::ArrayOfMaps(data)) = take_map(object, name)? else {
-        bail!("{name} is no array")
-    };
-    Ok(data)
 }
 
 pub(super) fn explain_bpf(error: &anyhow::Error) -> String {

@@ -7,8 +7,8 @@ use profiler_common::maps::KernelOffsets;
 
 use super::sysfs::Sysfs;
 use crate::cpu::native;
+use crate::cursor::Cursor;
 use crate::perfdata::attr::Attr;
-use crate::perfdata::cursor::Cursor;
 
 const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 use wildmatch::WildMatch;
 
-use super::event_syntax::{TOOL_EVENTS, cache_events};
+use super::event_names::{TOOL_EVENTS, cache_events};
 use super::perf_event::{PerfEvent, Scope};
 use super::pmu::Pmu;
 use super::sysfs::Sysfs;

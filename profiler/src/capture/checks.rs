@@ -3,8 +3,10 @@
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::bpf::{BpfOptions, Sampler};
-use super::event::{CallGraph, EventRequest, explain_refusal};
+use super::event::CallGraph;
 use super::perf_event::{self, PerfEvent, Scope};
+use super::refusal::explain_refusal;
+use super::request::EventRequest;
 use super::ring::PerfRing;
 use super::sysfs::Sysfs;
 use super::{LockTracing, Target, Tracing, btf, kernel};

@@ -7,10 +7,11 @@ use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
 use super::bpf::{BpfOptions, Sampler, explain_bpf};
-use super::event::{EventSpec, explain};
+use super::event::EventSpec;
 use super::event_syntax::TOOL_KIND;
 use super::hooks::{Hooks, open_probe};
 use super::perf_event::{self, PerfEvent, Scope};
+use super::refusal::explain;
 use super::sysfs::Sysfs;
 use super::target::Target;
 use super::tracing::Tracing;

@@ -3,19 +3,15 @@
 use std::io;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::catalog::Probes;
+use super::kernel;
 use super::perf_event::{PerfEvent, Scope};
-use super::sysfs::Sysfs;
-use super::{event_syntax, kernel};
+use super::request::EventRequest;
 use crate::fetch::{Hook, Traced};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::sys::*;
 
-const MAX_EVENTS: usize = 10_000;
-/// The kernel's own number, which escapes from its uprobes.
-const ENOTSUPP: i32 = 524;
 const DEFAULT_HZ: u64 = 999;
 const MIN_CLOCK_PERIOD: u64 = 10_000;
 /// The most that the kernel copies for one sample.
@@ -69,22 +65,6 @@ pub(super) fn parse_copy_bytes(text: &str) -> Result<u32> {
     Ok(bytes
         .with_context(|| format!("the size of a stack copy must be from 1 to {MAX_STACK_COPY}"))?
         .next_multiple_of(8))
-}
-
-/// The command line's part in choosing events. An event's own terms override the rest.
-#[derive(Clone, Debug)]
-pub struct EventRequest {
-    pub lists: Vec<EventList>,
-    pub rate: Option<Rate>,
-    pub call_graph: CallGraph,
-    pub max_frames: Option<usize>,
-}
-
-/// What was typed after one `-e`, and after each `--filter` that follows it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct EventList {
-    pub text: String,
-    pub filters: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -206,7 +186,7 @@ impl EventSpec {
         PerfEvent::open(&attr, Scope::Thread(0), cpu, None).map(drop)
     }
 
-    fn fit_to_machine(&mut self, notes: &mut Vec<String>) -> io::Result<()> {
+    pub(super) fn fit_to_machine(&mut self, notes: &mut Vec<String>) -> io::Result<()> {
         if let Some(limit) = kernel::setting("perf_event_max_sample_rate").map(i64::cast_unsigned)
             && self.attr.has(flag::FREQ)
             && self.attr.sample_period > limit
@@ -260,137 +240,4 @@ pub(super) fn ask_for_lbr(attr: &mut Attr) {
         | PERF_SAMPLE_BRANCH_NO_CYCLES
         | PERF_SAMPLE_BRANCH_NO_FLAGS)
         .into();
-}
-
-impl EventRequest {
-    pub fn of(text: &str, call_graph: CallGraph) -> Self {
-        Self {
-            lists: vec![EventList { text: text.to_owned(), filters: Vec::new() }],
-            rate: None,
-            call_graph,
-            max_frames: None,
-        }
-    }
-
-    /// The same for other events.
-    pub fn with_events(&self, text: &str) -> Self {
-        Self { rate: self.rate, max_frames: self.max_frames, ..Self::of(text, self.call_graph) }
-    }
-
-    /// The events as they were asked for, which is all that counting needs.
-    pub fn parse(&self, probes: &dyn Probes) -> Result<Vec<EventSpec>> {
-        let mut specs = Vec::new();
-        for EventList { text, filters } in &self.lists {
-            let mut new = event_syntax::parse(text, self, Sysfs::get(), probes)?;
-            for filter in filters {
-                ensure!(
-                    new.iter().any(|spec| spec.traced.is_some()),
-                    "--filter must follow the -e of a tracepoint or a probe"
-                );
-                new.iter_mut()
-                    .flat_map(|spec| &mut spec.traced)
-                    .try_for_each(|traced| traced.add_filter(filter))?;
-            }
-            specs.append(&mut new);
-        }
-        ensure!(
-            specs.len() <= MAX_EVENTS,
-            "there are {} events, and a run may have {MAX_EVENTS}",
-            specs.len()
-        );
-        Ok(specs)
-    }
-
-    /// The events to sample. It tells the user of the changes that were needed.
-    pub fn resolve(&self, probes: &dyn Probes) -> Result<Vec<EventSpec>> {
-        let mut notes = Vec::new();
-        let specs = self.fit(probes, &mut notes)?;
-        notes.dedup();
-        notes.iter().for_each(|note| log::warn!("{note}"));
-        Ok(specs)
-    }
-
-    pub(super) fn fit(&self, probes: &dyn Probes, notes: &mut Vec<String>) -> Result<Vec<EventSpec>> {
-        if self.lists.is_empty() {
-            let mut notes_on_cycles = Vec::new();
-            let cycles = self.with_events("cycles").fit(probes, &mut notes_on_cycles);
-            return cycles
-                .inspect(|_| notes.append(&mut notes_on_cycles))
-                .or_else(|_| self.with_events("cpu-clock").fit(probes, notes));
-        }
-        let mut specs = self.parse(probes)?;
-        let is_probe = |spec: &EventSpec| spec.traced.as_ref().is_some_and(|traced| !traced.is_tracepoint());
-        let has_rate = |spec: &EventSpec| spec.attr.has(flag::FREQ) || spec.attr.sample_period != 1;
-        let is_rate_unused =
-            self.rate.is_some_and(|rate| rate != Rate::Period(1)) && specs.iter().all(is_probe);
-        ensure!(
-            !is_rate_unused && !specs.iter().any(|spec| is_probe(spec) && has_rate(spec)),
-            "a probe takes each hit, and no rate or period: choose among its hits with --filter"
-        );
-        ensure!(
-            specs.iter().all(|spec| spec.attr.kind != event_syntax::TOOL_KIND),
-            "that event cannot be sampled: it is for `prof stat`"
-        );
-        for spec in &mut specs {
-            spec.fit_to_machine(notes).map_err(|error| {
-                explain(&error, &spec.attr).context(format!("cannot open the event {}", spec.name))
-            })?;
-        }
-        Ok(specs)
-    }
-}
-
-/// The likely cause of a refusal by `perf_event_open`, and its fix.
-pub(super) fn explain(error: &io::Error, attr: &Attr) -> anyhow::Error {
-    let is_hardware = matches!(attr.kind, PERF_TYPE_HARDWARE | PERF_TYPE_HW_CACHE | PERF_TYPE_RAW);
-    match error.raw_os_error() {
-        Some(libc::EACCES | libc::EPERM) => explain_refusal(),
-        Some(libc::ENOENT | libc::ENODEV) if is_hardware => {
-            anyhow!(
-                "this machine has no such hardware counter, as is usual in a virtual machine: use -e cpu-clock"
-            )
-        }
-        Some(libc::ENOENT) => anyhow!("this kernel does not have it"),
-        Some(libc::EOPNOTSUPP) if attr.precise_ip() > 0 => {
-            anyhow!("it cannot be that precise: use :P for the most that it can")
-        }
-        Some(libc::EOPNOTSUPP) => anyhow!("its source can count, but not sample"),
-        Some(libc::ENOSPC) if attr.kind == PERF_TYPE_BREAKPOINT => {
-            anyhow!("all breakpoint registers are taken")
-        }
-        Some(libc::EINVAL) if attr.kind == PERF_TYPE_BREAKPOINT => {
-            anyhow!(
-                "the CPU cannot watch that: the address must be a multiple of the length, and x86 has w, rw and x, but no r"
-            )
-        }
-        Some(libc::EINVAL) if attr.kind == PERF_TYPE_TRACEPOINT => {
-            anyhow!("the kernel refuses it, or its filter")
-        }
-        Some(ENOTSUPP) => anyhow!("the kernel cannot probe that instruction"),
-        Some(libc::EINVAL) => anyhow!(
-            "the kernel refuses it: its source may be unable to sample, or a term or group may not fit it"
-        ),
-        Some(libc::EMFILE) => anyhow!(OUT_OF_DESCRIPTORS),
-        Some(libc::ENOSYS) => {
-            anyhow!("this kernel has no perf events (CONFIG_PERF_EVENTS), or a seccomp filter hides them")
-        }
-        _ => anyhow!("{error}"),
-    }
-}
-
-pub(super) const OUT_OF_DESCRIPTORS: &str =
-    "prof is out of descriptors: raise `ulimit -n`. With -p, -t and -u, it takes two for each thread and CPU";
-
-pub(super) fn explain_refusal() -> anyhow::Error {
-    if rustix::process::geteuid().is_root() {
-        return anyhow!(
-            "permission denied: in a container, add the capabilities PERFMON and BPF, and allow perf_event_open"
-        );
-    }
-    let level =
-        kernel::setting("perf_event_paranoid").map_or("unknown".to_owned(), |level| level.to_string());
-    anyhow!(
-        "permission denied: run as root, or lower kernel.perf_event_paranoid from {level} \
-         (2 allows your own programs, 1 their time in the kernel, 0 whole CPUs)"
-    )
 }

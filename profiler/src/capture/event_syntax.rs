@@ -4,8 +4,10 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::catalog::{self, Probes};
-use super::event::{CallGraph, EventRequest, EventSpec, Rate, parse_copy_bytes};
+use super::event::{CallGraph, EventSpec, Rate, parse_copy_bytes};
+use super::event_names::{TOOL_EVENTS, cache_events};
 use super::pmu::{Pmu, config_field};
+use super::request::EventRequest;
 use super::sysfs::Sysfs;
 use crate::fetch::Traced;
 use crate::perfdata::attr::{Attr, flag, generic_events};
@@ -15,8 +17,6 @@ use crate::text::{nearest, printable, split_outside_brackets};
 const COMMON_TERMS: &str =
     "period, freq, name, call-graph, stack-size, max-stack, no-inherit, config, config1, config2";
 
-/// What `stat` measures by itself. Their attributes have this type, and their position as config.
-pub const TOOL_EVENTS: [&str; 3] = ["duration_time", "user_time", "system_time"];
 pub const TOOL_KIND: u32 = u32::MAX;
 
 struct Parser<'a> {
@@ -249,18 +249,6 @@ fn parse_number(text: &str) -> Result<u64> {
     let parsed =
         text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| u64::from_str_radix(digits, 16));
     parsed.map_err(|_| anyhow!("'{}' is not a number", printable(text.as_bytes())))
-}
-
-/// Names such as `L1-dcache-load-misses`, with their config.
-pub(super) fn cache_events() -> impl Iterator<Item = (String, u64)> {
-    const CACHES: [&str; 7] = ["L1-dcache", "L1-icache", "LLC", "dTLB", "iTLB", "branch", "node"];
-    const OPERATIONS: [[&str; 2]; 3] = [["loads", "load"], ["stores", "store"], ["prefetches", "prefetch"]];
-    (0..).zip(CACHES).flat_map(|(cache, name)| {
-        (0..).zip(OPERATIONS).flat_map(move |(operation, [all, one])| {
-            let config = cache | operation << 8;
-            [(format!("{name}-{all}"), config), (format!("{name}-{one}-misses"), config | 1 << 16)]
-        })
-    })
 }
 
 fn apply_terms(spec: &mut EventSpec, pmu: Option<&Pmu>, terms: &str) -> Result<()> {

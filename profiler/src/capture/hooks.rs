@@ -8,9 +8,10 @@ use hashbrown::HashMap;
 use profiler_common::PAGE_SIZE;
 use profiler_common::fetch::{Instruction, SYSCALL_SLOTS, site};
 
-use super::event::{CallGraph, EventSpec, explain};
+use super::event::{CallGraph, EventSpec};
 use super::kernel;
 use super::perf_event::{PerfEvent, Scope};
+use super::refusal::explain;
 use super::tracefs::{KERNEL_PROBES, RunEvents, USER_PROBES};
 use crate::fetch::{Place, ProbedFile};
 use crate::perfdata::attr::{Attr, flag};
@@ -168,13 +169,14 @@ impl Hooks {
         for (trigger, event) in self.triggers.iter().zip(&self.opened) {
             let cookie =
                 trigger.table as u64 | if trigger.is_shared() { (PAGE_SIZE as u64 - 1) << 32 } else { 0 };
-            let link = kernel::link_to_event(program(trigger.program)?, event.as_fd(), cookie);
+            let link =
+                crate::capture::bpf_calls::link_to_event(program(trigger.program)?, event.as_fd(), cookie);
             self.links.push(link.context("cannot attach prof's BPF program: is an event given twice?")?);
         }
         // No call may begin before its end can be seen.
         for (name, tracepoint) in RAW_PROGRAMS.into_iter().filter(|_| self.has_syscalls) {
             self.links.push(
-                kernel::link_to_raw_tracepoint(program(name)?, tracepoint)
+                crate::capture::bpf_calls::link_to_raw_tracepoint(program(name)?, tracepoint)
                     .context("cannot trace system calls")?,
             );
         }
@@ -189,7 +191,8 @@ impl Hooks {
                 .drain(..)
                 .for_each(|link| _ = std::thread::Builder::new().spawn_scoped(scope, || drop(link)))
         });
-        let nested = self.programs().into_iter().map(|name| program(name).map(kernel::missed_runs));
+        let nested =
+            self.programs().into_iter().map(|name| program(name).map(crate::capture::bpf_calls::missed_runs));
         Ok(nested.sum::<Result<u64>>()? + self.own.as_ref().map_or(0, RunEvents::missed))
     }
 }

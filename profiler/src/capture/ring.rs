@@ -8,12 +8,13 @@ use anyhow::{Context, Result};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::param::page_size;
 
-use super::event::OUT_OF_DESCRIPTORS;
 use super::perf_event::{self, PerfEvent, Scope};
+use super::refusal::OUT_OF_DESCRIPTORS;
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::events::Events;
+use crate::perfdata::framing::{HEADER_BYTES, Header};
 use crate::perfdata::order::Batch;
-use crate::perfdata::record::{HEADER_BYTES, Header, Record};
+use crate::perfdata::record::Record;
 use crate::perfdata::sys::{PERF_RECORD_LOST, perf_event_mmap_page};
 
 const MIN_RING_BYTES: usize = 16 << 10;

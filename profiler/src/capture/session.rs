@@ -9,10 +9,11 @@ use profiler_common::ring::Head;
 
 use super::attrs::{fit_to_kernel, sampling_attr, side_band_attr};
 use super::bpf::{BpfOptions, Loss, Sampler, explain_bpf};
-use super::event::{CallGraph, EventSpec, OUT_OF_DESCRIPTORS, explain};
+use super::event::{CallGraph, EventSpec};
 use super::hooks::Hooks;
 use super::perf_event::{self, PerfEvent, Scope};
 use super::places::Places;
+use super::refusal::{OUT_OF_DESCRIPTORS, explain};
 use super::ring::Rings;
 use super::sysfs::Sysfs;
 use super::tables::KernelTables;
@@ -22,8 +23,9 @@ use super::tracing::Tracing;
 use super::{kernel, sleeper, snapshot};
 use crate::perfdata::attr::flag;
 use crate::perfdata::events::{Event, Events};
+use crate::perfdata::framing::Origin;
 use crate::perfdata::order::Batch;
-use crate::perfdata::record::{Origin, Record};
+use crate::perfdata::record::Record;
 
 /// Each CPU's ring gets its share of this, within the two limits.
 const ALL_RINGS_BYTES: usize = 32 << 20;

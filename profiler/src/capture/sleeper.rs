@@ -55,7 +55,12 @@ pub fn describe(pid: u32, tid: u32, time: u64) -> Option<Vec<Vec<u8>>> {
     if syscall == profiler_common::ring::syscall::FUTEX_WAITV {
         memory.read_exact_at(&mut extra, first.checked_add(8)?).ok()?;
     }
-    let detail = Detail { syscall, arguments: [first, second, third], extra: u64::from_ne_bytes(extra), ..Detail::default() };
+    let detail = Detail {
+        syscall,
+        arguments: [first, second, third],
+        extra: u64::from_ne_bytes(extra),
+        ..Detail::default()
+    };
     records.push([bytes_of(&sample), bytes_of(&detail), bytes_of(&copied)].concat());
     (state()? == before).then_some(records)
 }

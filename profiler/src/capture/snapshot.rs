@@ -5,7 +5,8 @@ use std::os::fd::AsRawFd;
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 
 use super::target::threads_of;
-use crate::perfdata::record::{FileId, Mmap, Record, Task};
+use crate::perfdata::file_id::FileId;
+use crate::perfdata::record::{Mmap, Record, Task};
 use crate::text::{printable, printable_path};
 
 /// Gives nothing for a process that is gone.

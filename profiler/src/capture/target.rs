@@ -9,6 +9,7 @@ use hashbrown::HashSet;
 use procfs::process::{Process, all_processes};
 
 use super::kernel;
+use super::status::Status;
 use super::sysfs::Sysfs;
 use crate::text::printable_path;
 
@@ -163,9 +164,7 @@ pub(super) fn threads_of(pid: u32) -> Vec<u32> {
 }
 
 fn process_of(tid: u32) -> Option<u32> {
-    // procfs's parser fails on a thread whose name is not UTF-8.
-    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok())
+    Status::of(tid)?.numbers("Tgid").first().copied()
 }
 
 fn owner_of(pid: u32) -> Option<u32> {

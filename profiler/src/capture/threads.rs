@@ -9,7 +9,7 @@ use aya::programs::RawTracePoint;
 use memmap2::MmapRaw;
 use profiler_common::maps::{MAX_CGROUPS, Settings, thread};
 
-use super::bpf::{program, take_data, with_verifier_log};
+use super::object::{program, take_data, with_verifier_log};
 use super::target::Target;
 use super::{kernel, maps};
 

@@ -5,8 +5,7 @@ use aya::programs::{BtfTracePoint, ProgramError};
 use aya::{Btf, Ebpf};
 use profiler_common::maps::tracing;
 
-use super::bpf::{program, with_verifier_log};
-use super::kernel;
+use super::object::{program, with_verifier_log};
 use super::sysfs::Sysfs;
 
 /// What to follow besides perf events.
@@ -98,7 +97,7 @@ impl Tracer {
         let mut missed = 0;
         for name in std::mem::take(&mut self.programs).into_iter().rev() {
             let program = program::<BtfTracePoint>(object, name)?;
-            missed += kernel::missed_runs(program.fd()?);
+            missed += crate::capture::bpf_calls::missed_runs(program.fd()?);
             program.unload()?;
         }
         Ok(missed)

@@ -9,8 +9,8 @@ use clap::{Args, value_parser};
 
 use super::choice::finder;
 use super::fleet::Sending;
-use super::record::parse_duration;
-use super::{Global, print};
+use super::global::{Global, print};
+use super::values::{parse_duration, parse_share, parse_size};
 use crate::agent::{self, Retention, Settings};
 use crate::capture::{CallGraph, EventRequest, LockTracing, Rate, Target, Tracing, kernel};
 use crate::fleet::clickhouse::SCHEMA;
@@ -125,32 +125,4 @@ fn parse_interval(text: &str) -> Result<Duration> {
         .ok()
         .filter(|time| (1..=3600).contains(&time.as_secs()) && time.subsec_nanos() == 0);
     interval.context("expected whole seconds from 1s to 1h")
-}
-
-/// In powers of 1000, as sizes are shown, or of 1024 with `Ki`, `Mi` and so on.
-fn parse_size(text: &str) -> Result<u64> {
-    let upper = text.to_uppercase();
-    let (number, unit) = upper.split_at(upper.find(char::is_alphabetic).unwrap_or(upper.len()));
-    let unit = unit.strip_suffix('B').unwrap_or(unit);
-    let (letter, base) = unit.strip_suffix('I').map_or((unit, 1000f64), |letter| (letter, 1024.0));
-    let power = ["K", "M", "G", "T"].iter().position(|known| *known == letter);
-    let bytes = number
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * base.powi(power as i32 + 1));
-    Ok(bytes
-        .filter(|&bytes| bytes >= 1.0)
-        .context("expected a size with its unit, such as 500K, 100M or 2G")? as u64)
-}
-
-fn parse_share(text: &str) -> Result<f64> {
-    let percent = text
-        .trim_end_matches('%')
-        .trim()
-        .parse::<f64>()
-        .ok()
-        .filter(|&percent| percent > 0.0 && percent <= 100.0);
-    Ok(percent.context("expected a percentage above 0, such as 0.5")? / 100.0)
 }

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
+use super::global::{Global, print};
 use super::reading::{Choosing, Opened, Reading};
-use super::report::parse_percent;
-use super::{Global, print};
+use super::values::parse_percent;
 use crate::analysis::{Selection, Weight};
 use crate::annotate::text::Printer;
 use crate::annotate::{Listing, Options, Syntax, Unit, View};
-use crate::browser::{self, CodeScreen, Data, Screen, TableScreen, Terminal};
+use crate::browser;
+use crate::browser::screen::Screen;
+use crate::browser::{CodeScreen, Data, TableScreen, Terminal};
 use crate::symbols::{Detail, FunctionId};
 use crate::text::{count, nearest_few, printable};
 use crate::view::report::Report;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::Global;
-use super::reading::{DEFAULT_FILE, open_input, replay_plainly};
+use super::global::Global;
+use super::input::{DEFAULT_FILE, open_input, replay_plainly};
 use crate::binary::archive;
 use crate::files::write_atomically;
 use crate::text::{count, printable_path};

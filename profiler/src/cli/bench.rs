@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::{Args, Subcommand, value_parser};
 
-use super::print;
+use super::global::print;
 use crate::selftest::scheduler_load::{self, GROUP_SIZE};
 
 #[derive(Args)]

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args};
 
-use super::{Global, print};
-use crate::binary::{Elf, Locator, Root, build_id_cache};
+use super::global::{Global, print};
+use crate::binary::{Elf, Locator, Root, archive, build_id_cache};
 use crate::text::printable_path;
 
 #[derive(Args)]
@@ -63,7 +63,7 @@ impl BuildIdCache {
 }
 
 fn add(cache: &Cache, path: &Path) -> Result<()> {
-    cache.add_with_debug_data(path, &Elf::open(&Root::Own, path)?, &Locator::default()).map(drop)
+    archive::add_with_debug_data(cache, path, &Elf::open(&Root::Own, path)?, &Locator::default()).map(drop)
 }
 
 fn remove(cache: &Cache, path: &Path) -> Result<()> {

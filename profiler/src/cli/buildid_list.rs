@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::Args;
 
-use super::reading::{default_input, open_input, replay_plainly};
-use super::{Global, print};
+use super::global::{Global, print};
+use super::input::{default_input, open_input, replay_plainly};
 use crate::binary::{Elf, Root};
 use crate::capture::kernel;
 use crate::text::{printable, printable_path};

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use clap::{Arg, ArgAction, ArgGroup, ArgMatches, Args, Command, FromArgMatches, value_parser};
 
-use super::Global;
+use super::global::Global;
 use crate::binary::{Locator, Root};
 use crate::capture::{EventList, Target, parse_cpu_list, snapshot};
 use crate::perfdata::record::Record;

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::FileType;
 
 use super::fleet::as_url;
+use super::global::{Global, print};
 use super::reading::{Opened, Reading};
-use super::{Global, print};
 use crate::analysis::named::{NamedProfile, Series};
 use crate::files::{self, Draft, Place};
 use crate::perfdata::payload::OFF_CPU_EVENT;

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{ArgGroup, Args, Subcommand};
 
+use super::global::{Global, print};
 use super::reading::{Opened, Reading};
-use super::{Global, print};
 use crate::convert::{json, sqlite};
 use crate::files::{Draft, Place};
 use crate::symbols::Detail;

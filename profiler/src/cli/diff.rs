@@ -9,19 +9,20 @@ use clap::{Args, ValueEnum};
 use super::choice::Cpus;
 use super::converting::{Destination, has_extension, read_named};
 use super::fleet::{Credentials, as_url};
-use super::reading::{Choosing, replay_source};
-use super::report::parse_percent;
+use super::global::{Global, print};
+use super::input::replay_source;
+use super::places::Places;
+use super::reading::Choosing;
 use super::slicing::{Slicing, When, parse_when};
-use super::{Global, print};
+use super::values::parse_percent;
 use crate::analysis::Column;
 use crate::analysis::comparison::Comparison;
 use crate::analysis::matching::Matched;
 use crate::analysis::named::NamedProfile;
-use crate::binary::{Locator, Root};
 use crate::capture::parse_cpu_list;
 use crate::labels::{Condition, Slice};
 use crate::replay::{Filter, Options, TimeRanges};
-use crate::symbols::{Detail, KernelFiles};
+use crate::symbols::Detail;
 use crate::text::printable_path;
 use crate::view::diff::{Compute, DiffTable};
 use crate::view::page::{Choice, Page};
@@ -118,15 +119,8 @@ struct Source {
     /// Read the files whoever owns them, as prof always does
     #[arg(short, long)]
     force: bool,
-    /// The kernel's ELF file
-    #[arg(short = 'k', long, value_name = "FILE")]
-    vmlinux: Option<PathBuf>,
-    /// A copy of the recorded machine's /proc/kallsyms
-    #[arg(long, value_name = "FILE")]
-    kallsyms: Option<PathBuf>,
-    /// Look for the recorded files under this folder
-    #[arg(long, value_name = "DIR")]
-    symfs: Option<PathBuf>,
+    #[command(flatten)]
+    places: Places,
 }
 
 /// In `perf diff`, `-c` is the computation and `-C` the thread names.
@@ -160,17 +154,7 @@ impl Source {
             times: self.time.get(index).or(self.time.first()).cloned(),
             slice: self.slice(index)?,
         };
-        if let Some(folder) = &self.symfs {
-            ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
-        }
-        let options = Options {
-            filter,
-            locator: Locator::new(self.symfs.clone().map_or(Root::Own, Root::Folder), global.cache())
-                .with_debuginfod(),
-            kernel_files: KernelFiles::open(self.vmlinux.clone(), self.kallsyms.clone())?,
-            detail,
-            ..Options::default()
-        };
+        let options = Options { filter, detail, ..self.places.options(global)? };
         Ok(read_named(replay_source(path, &self.credentials, options)?).0)
     }
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 
-use super::reading::{default_input, open_input};
-use super::{Global, print};
+use super::global::{Global, print};
+use super::input::{default_input, open_input};
 use crate::view::events::{self, Listing};
 
 #[derive(Args)]

@@ -8,8 +8,8 @@ use clap::{Args, ValueEnum};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::Global;
 use super::converting::{convert, has_extension};
+use super::global::Global;
 use super::reading::Reading;
 use crate::export::{self, firefox, folded, pprof, speedscope};
 

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 
-use super::Global;
 use super::converting::{convert, has_extension};
+use super::global::Global;
 use super::reading::Reading;
 use crate::export::folded;
 use crate::text::{printable, printable_path};

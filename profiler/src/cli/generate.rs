@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use clap::{Args, Command, Subcommand, ValueHint};
 use clap_complete::engine::{self, ArgValueCandidates, CompletionCandidate};
 
-use super::{Global, choice, print};
+use super::choice;
+use super::global::{Global, print};
 use crate::capture::Probes;
 use crate::capture::catalog::{self, Kind};
 use crate::text::printable_path;

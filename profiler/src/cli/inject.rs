@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{ArgGroup, Args, value_parser};
 
-use super::Global;
-use super::reading::{default_input, open_input};
-use crate::binary::{Locator, Root};
+use super::global::Global;
+use super::input::{default_input, open_input};
+use super::places::root_of;
+use crate::binary::Locator;
 use crate::inject::{self, BuildIds, Options};
 use crate::record::Output;
-use crate::text::printable_path;
 
 #[derive(Args)]
 #[command(
@@ -55,9 +55,6 @@ pub struct Inject {
 
 impl Inject {
     pub fn run(self, global: &Global) -> Result<u8> {
-        if let Some(folder) = &self.symfs {
-            ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
-        }
         let choices = [
             (self.build_ids, BuildIds::Sampled),
             (self.buildid_all, BuildIds::All),
@@ -72,7 +69,7 @@ impl Inject {
             unwinds: self.unwind,
             names_generated_code: self.jit,
             zstd_level: self.compression_level.or(self.no_compress.then_some(0)),
-            locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache()),
+            locator: Locator::new(root_of(self.symfs)?, global.cache()),
         };
         let mut output = Output::create(&self.output)?;
         inject::inject(

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 use clap::Args;
 
-use super::print;
+use super::global::print;
 use crate::machine::KERNEL_NAME;
 use crate::symbols::{self, KernelSymbol};
 use crate::text::{nearest, printable};

@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use wildmatch::WildMatch;
 
-use super::{Global, choice, print};
+use super::choice;
+use super::global::{Global, print};
 use crate::capture::Probes;
 use crate::capture::catalog::{self, Kind};
 use crate::probe::Source;

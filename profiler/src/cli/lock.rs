@@ -8,9 +8,10 @@ use anyhow::{Result, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Subcommand};
 
+use super::global::{Global, open_log, print};
 use super::reading::{Opened, Reading, without_letters};
-use super::record::{Record, without_sampling};
-use super::{Global, print};
+use super::record::Record;
+use super::sampling::without_sampling;
 use crate::analysis::contention::{Callers, Contention, LockFilter};
 use crate::browser::{self, Data, LockScreen, Terminal};
 use crate::capture::{LockTracing, Tracing};
@@ -385,7 +386,7 @@ fn show(
     let records = reading.records(true);
     let create = |path: PathBuf| {
         reading.check_output(&path, records)?;
-        super::open_log(Some(&path), false)
+        open_log(Some(&path), false)
     };
     let file = output.map(create).transpose()?;
     let (Opened { replay, status }, contention) = read(reading, global, &filter, inlined)?;

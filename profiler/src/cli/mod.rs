@@ -16,16 +16,20 @@ mod export;
 mod flamegraph;
 mod fleet;
 mod generate;
+mod global;
 mod inject;
+mod input;
 mod kallsyms;
 mod list;
 mod lock;
 mod messages;
 mod perf_table;
+mod places;
 mod probe;
 mod reading;
 mod record;
 mod report;
+mod sampling;
 mod sched;
 mod script;
 mod slicing;
@@ -33,20 +37,18 @@ mod stat;
 mod test;
 mod top;
 mod trace;
+mod values;
 mod version;
 mod watch;
 
 use std::ffi::OsString;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::io::{self};
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
-use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::binary::build_id_cache::BuildIdCache;
+use self::global::Global;
 use crate::capture::command::CannotRun;
 
 /// A Linux profiler: whole stacks without frame pointers, with perf's flags and files
@@ -65,32 +67,6 @@ struct Cli {
     command: Command,
     #[command(flatten)]
     global: Global,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "General")]
-struct Global {
-    /// Say more; twice, also what the BPF side does
-    #[arg(short, long, global = true, action = ArgAction::Count)]
-    verbose: u8,
-    /// Leave out messages and headings
-    #[arg(short, long, global = true)]
-    quiet: bool,
-    /// The build-id cache [default: ~/.debug]
-    #[arg(long, global = true, value_name = "DIR")]
-    buildid_dir: Option<PathBuf>,
-}
-
-impl Global {
-    fn needed_cache(&self) -> Result<BuildIdCache> {
-        BuildIdCache::at(self.buildid_dir.clone())
-    }
-
-    fn cache(&self) -> Option<BuildIdCache> {
-        static TOLD: std::sync::Once = std::sync::Once::new();
-        let level = if self.buildid_dir.is_some() { log::Level::Warn } else { log::Level::Info };
-        self.needed_cache().inspect_err(|error| TOLD.call_once(|| log::log!(level, "{error:#}"))).ok()
-    }
 }
 
 #[derive(Subcommand)]
@@ -231,24 +207,6 @@ fn parse(mut words: Vec<OsString>) -> Cli {
         command().get_matches_from(words)
     });
     Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit())
-}
-
-/// Runs `write` on standard output, without the search for line ends that Rust's own makes.
-fn print<T>(write: impl FnOnce(&mut dyn Write) -> Result<T>) -> Result<T> {
-    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    // A larger pipe means fewer switches between us and its reader. It fails on anything else.
-    let _ = rustix::pipe::fcntl_setpipe_size(&stdout, 1 << 20);
-    let mut out = BufWriter::with_capacity(64 << 10, stdout);
-    let result = write(&mut out)?;
-    out.flush()?;
-    Ok(result)
-}
-
-/// Where `stat` and `trace` write: as with perf, standard error, which leaves the output to the command.
-fn open_log(path: Option<&Path>, appends: bool) -> Result<File> {
-    let Some(path) = path else { return Ok(io::stderr().as_fd().try_clone_to_owned()?.into()) };
-    crate::files::create(path, appends)
-        .with_context(|| format!("cannot write to {}", crate::text::printable_path(path)))
 }
 
 #[test]

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 
-use super::{Global, choice, print};
+use super::choice;
+use super::global::{Global, print};
 use crate::probe::{Finder, Listed, Source, Store, listing};
 use crate::text::{nearest_few, printable};
 

@@ -1,44 +1,24 @@
 //! The flags that all commands which show a recording share: where it comes from, and where its names do.
 
 use std::ffi::OsString;
-use std::io::IsTerminal;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::{Args, Command, value_parser};
 
-use rustix::event::{PollFd, PollFlags};
-use rustix::fs::FileType;
-
-use super::Global;
 use super::choice::Targeting;
 use super::fleet::{Credentials, as_url};
-use super::record::Sampling;
+use super::global::Global;
+use super::input::{default_input, open_input, replay_source};
+use super::places::Places;
+use super::sampling::Sampling;
 use super::slicing::Slicing;
 use crate::analysis::Selection;
-use crate::binary::{Locator, Root};
 use crate::capture::Tracing;
 use crate::record::{self, Output, Settings};
 use crate::replay::{Filter, Input, Options, Replay, TimeRanges};
-use crate::symbols::{Detail, KernelFiles};
+use crate::symbols::Detail;
 use crate::text::{printable_path, split_outside_brackets};
-
-pub const DEFAULT_FILE: &str = "perf.data";
-
-/// As in perf, a pipe on standard input. One that has been closed with nothing in it is no recording.
-pub fn default_input() -> &'static Path {
-    let stdin = std::io::stdin();
-    let has_data = || {
-        let mut pipe = [PollFd::new(&stdin, PollFlags::IN)];
-        rustix::event::poll(&mut pipe, None).is_ok() && pipe[0].revents().contains(PollFlags::IN)
-    };
-    Path::new(if is_pipe(&stdin) && has_data() { "-" } else { DEFAULT_FILE })
-}
-
-pub fn is_pipe(file: &impl AsFd) -> bool {
-    rustix::fs::fstat(file).is_ok_and(|about| FileType::from_raw_mode(about.st_mode) == FileType::Fifo)
-}
 
 #[derive(Args)]
 pub struct Reading {
@@ -76,15 +56,8 @@ pub struct Reading {
     /// Show symbols as the files have them
     #[arg(long)]
     no_demangle: bool,
-    /// The kernel's ELF file, for its lines and inlined functions
-    #[arg(short = 'k', long, value_name = "FILE")]
-    vmlinux: Option<PathBuf>,
-    /// A copy of the recorded machine's /proc/kallsyms
-    #[arg(long, value_name = "FILE")]
-    kallsyms: Option<PathBuf>,
-    /// Look for the recorded files under this folder
-    #[arg(long, value_name = "DIR")]
-    symfs: Option<PathBuf>,
+    #[command(flatten)]
+    places: Places,
     #[command(flatten)]
     pub sampling: Sampling,
     /// Record this command now, instead of reading a file
@@ -126,43 +99,6 @@ impl Choosing {
 /// Takes from these recording flags the letters that mean something else to perf's command.
 pub fn without_letters(command: Command, flags: &[&str]) -> Command {
     flags.iter().fold(command, |command, flag| command.mut_arg(flag, |flag| flag.short(None)))
-}
-
-pub fn open_input(path: &Path) -> Result<Input> {
-    ensure!(as_url(path).is_none(), "this command needs a recording, and a server has only sums of stacks");
-    if path == Path::new("-") {
-        ensure!(
-            !std::io::stdin().is_terminal(),
-            "standard input is a terminal: send a recording into it, or name a file with -i"
-        );
-        return Ok(Input {
-            file: std::io::stdin().as_fd().try_clone_to_owned()?.into(),
-            name: "standard input".to_owned(),
-        });
-    }
-    let name = printable_path(path).into_owned();
-    match crate::files::open(path) {
-        Ok(file) => Ok(Input { file, name }),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound && path == Path::new(DEFAULT_FILE) => {
-            bail!("there is no {name} here: make one with `prof record`, or name a file with -i")
-        }
-        Err(error) => Err(error).context(format!("cannot open {name}")),
-    }
-}
-
-/// Where the `-i` of each viewing command becomes a source of records. `options.filter.slice` is what
-/// `--since`, `--until` and `--where` ask for.
-pub fn replay_source(path: &Path, credentials: &Credentials, options: Options) -> Result<Replay> {
-    if let Some(url) = as_url(path) {
-        return credentials.replay(url, options);
-    }
-    credentials.check_unused()?;
-    Replay::start(open_input(path)?, options)
-}
-
-/// For commands that only need to know what a recording sampled.
-pub fn replay_plainly(input: Input, global: &Global) -> Result<Replay> {
-    Replay::start(input, Options { locator: Locator::new(Root::Own, global.cache()), ..Options::default() })
 }
 
 /// A recording, and the exit status of the command that was run to make it.
@@ -213,9 +149,6 @@ impl Reading {
     }
 
     pub fn open(self, global: &Global, records: bool, detail: Detail, needs_stacks: bool) -> Result<Opened> {
-        if let Some(folder) = &self.symfs {
-            ensure!(folder.is_dir(), "--symfs needs a folder, and {} is none", printable_path(folder));
-        }
         ensure!(
             self.input.is_none() || self.command.is_empty(),
             "-i reads a recording, and a command makes one: give one of them"
@@ -223,11 +156,9 @@ impl Reading {
         let path = if records { PathBuf::new() } else { self.input().to_owned() };
         let mut options = Options {
             filter: Filter { times: self.time, slice: self.slicing.slice()?, ..Filter::default() },
-            locator: Locator::new(self.symfs.map_or(Root::Own, Root::Folder), global.cache())
-                .with_debuginfod(),
-            kernel_files: KernelFiles::open(self.vmlinux, self.kallsyms)?,
             detail: Detail { mangled: self.no_demangle, native: self.no_python, ..detail },
             max_frames: if needs_stacks { self.max_stack.map(|frames| frames as usize) } else { Some(1) },
+            ..self.places.options(global)?
         };
         let (replay, status) = if records {
             ensure!(

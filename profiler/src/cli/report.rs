@@ -5,8 +5,9 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
 use super::annotate::Disassembling;
+use super::global::{Global, print};
 use super::reading::{Choosing, Opened, Reading, without_letters};
-use super::{Global, print};
+use super::values::parse_percent;
 use crate::analysis::{Column, Order};
 use crate::browser::{self, Data};
 use crate::perfdata::sys::{PERF_SAMPLE_BRANCH_CALL_STACK, PERF_SAMPLE_BRANCH_STACK};
@@ -243,12 +244,4 @@ pub fn parse_column(text: &str) -> Result<Column> {
     let mut matches = COLUMNS.iter().filter(|(name, _)| name.starts_with(text.trim()));
     let only = matches.next().filter(|_| matches.next().is_none());
     Ok(only.with_context(|| format!("prof sorts by {}", COLUMNS.map(|(name, _)| name).join(", ")))?.1)
-}
-
-pub fn parse_percent(text: &str) -> Result<f64> {
-    text.trim_end_matches('%')
-        .parse()
-        .ok()
-        .filter(|percent| (0.0..=100.0).contains(percent))
-        .context("expected a number from 0 to 100")
 }

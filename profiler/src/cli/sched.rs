@@ -6,9 +6,10 @@ use anyhow::Result;
 use clap::{Args, Subcommand};
 
 use super::choice::Cpus;
-use super::reading::{default_input, open_input};
-use super::record::{Record, without_sampling};
-use super::{Global, print};
+use super::global::{Global, print};
+use super::input::{default_input, open_input};
+use super::record::Record;
+use super::sampling::without_sampling;
 use crate::capture::{Tracing, parse_cpu_list};
 use crate::replay::{Filter, Options, Replay, TimeRanges};
 use crate::view::sched::{self, Key};

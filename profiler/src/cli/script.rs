@@ -7,8 +7,8 @@ use std::io::{IsTerminal, Write};
 use anyhow::{Context, Result, bail};
 use clap::Args;
 
+use super::global::{Global, print};
 use super::reading::{Choosing, Opened, Reading, without_letters};
-use super::{Global, print};
 use crate::perfdata::sys::*;
 use crate::text::printable_path;
 use crate::view::script::Since;

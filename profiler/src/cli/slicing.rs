@@ -5,7 +5,7 @@ use clap::Args;
 use jiff::civil::{Date, DateTime, Time};
 use jiff::{Timestamp, ToSpan, Zoned};
 
-use super::record::parse_duration;
+use super::values::parse_duration;
 use crate::labels::{Condition, Slice};
 use crate::text::time_of_day;
 

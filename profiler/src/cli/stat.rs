@@ -10,8 +10,8 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgAction, Args, value_parser};
 
 use super::choice::{EventChoice, Targeting};
-use super::record::parse_duration;
-use super::{Global, open_log};
+use super::global::{Global, open_log};
+use super::values::parse_duration;
 use crate::capture::counters::{Counters, Split};
 use crate::capture::{CallGraph, EventList, EventRequest, Target};
 use crate::perfdata::attr::flag;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Args;
 
-use super::record::parse_duration;
-use super::{Global, print};
+use super::global::{Global, print};
+use super::values::parse_duration;
 use crate::selftest::CHECKS;
 use crate::selftest::workloads::{self, Workload};
 

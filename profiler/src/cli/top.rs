@@ -9,11 +9,12 @@ use clap::{Args, value_parser};
 use rustix::process::{Signal, getpid, kill_process};
 
 use super::annotate::Disassembling;
+use super::global::{Global, print};
 use super::reading::{Choosing, without_letters};
-use super::record::{Sampling, parse_duration};
-use super::report::{parse_column, parse_percent};
+use super::report::parse_column;
+use super::sampling::Sampling;
+use super::values::{parse_duration, parse_percent};
 use super::watch::watch;
-use super::{Global, print};
 use crate::analysis::Column;
 use crate::binary::{Locator, Root};
 use crate::browser::{self, Data, Live, LiveOptions, TableScreen, Terminal};

@@ -7,15 +7,15 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, value_parser};
 use wildmatch::WildMatch;
 
 use super::choice::{EventChoice, Targeting};
-use super::reading::open_input;
-use super::record::parse_ring_size;
+use super::global::{Global, open_log};
+use super::input::open_input;
+use super::values::{parse_milliseconds, parse_ring_size};
 use super::watch::watch;
-use super::{Global, open_log};
 use crate::binary::{Locator, Root};
 use crate::capture::catalog::syscall_format;
 use crate::capture::{CallGraph, EventList, EventRequest, EventSpec, Limits, Target};
@@ -272,13 +272,4 @@ fn split_syscalls(list: &str) -> Result<(Vec<u32>, String)> {
             (0..profiler_common::fetch::SYSCALL_SLOTS).filter(|number| !numbers.contains(number)).collect();
     }
     Ok((numbers, others.join(",")))
-}
-
-/// Gives nanoseconds.
-fn parse_milliseconds(text: &str) -> Result<u64> {
-    text.parse::<f64>()
-        .ok()
-        .filter(|time| (0.0..1e12).contains(time))
-        .map(|time| (time * 1e6) as u64)
-        .context("expected milliseconds, such as 0.5")
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use clap::Args;
 
-use super::{Global, print};
+use super::global::{Global, print};
 
 /// Each with what gives it, or else with nothing. Those that scripts look for have perf's names.
 const FEATURES: [(&str, &str); 12] = [

@@ -2,6 +2,10 @@
 //! and system calls are those of [`native`]. Registers are in [`profiler_common::cpu`].
 
 pub mod aarch64;
+mod frames;
+mod instruction;
+mod prologue;
+mod state;
 pub mod x86;
 
 use object::Architecture;
@@ -9,41 +13,19 @@ pub use profiler_common::cpu::Cpu;
 
 #[cfg(target_arch = "aarch64")]
 pub use self::aarch64::host as native;
+pub use self::frames::{Executed, Frames, Trampoline};
+pub use self::instruction::{Flow, Operand, Text};
+pub use self::prologue::Prologue;
+pub use self::state::State;
 #[cfg(target_arch = "x86_64")]
 pub use self::x86::host as native;
 
-/// Where control goes after an instruction.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Flow {
-    Next,
-    Jump(u64),
-    /// There, or to the next instruction.
-    Branch(u64),
-    IndirectJump,
-    /// With its target, where the instruction tells it.
-    Call(Option<u64>),
-    Return,
-    /// It traps, or is no instruction.
-    Stop,
-}
-
-impl Flow {
-    pub fn target(self) -> Option<u64> {
-        match self {
-            Self::Jump(target) | Self::Branch(target) | Self::Call(Some(target)) => Some(target),
-            _ => None,
-        }
+pub fn frames_of(cpu: Cpu) -> Box<dyn Frames> {
+    if cpu == Cpu::Aarch64 {
+        Box::new(aarch64::frames::Aarch64)
+    } else {
+        Box::new(x86::frames::X86::new(cpu))
     }
-}
-
-/// An instruction as `annotate` shows it.
-pub struct Text {
-    pub addresses: std::ops::Range<u64>,
-    /// Without the target of its flow.
-    pub text: String,
-    pub flow: Flow,
-    /// The address of data or code that it refers to.
-    pub operand: Option<u64>,
 }
 
 pub fn of_file(architecture: Architecture) -> Option<Cpu> {

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use profiler_common::fetch::{FAULTS_OFFSET, Instruction, op, operator};
 
-use super::Expr;
+use crate::expr::Expr;
 use crate::text::{parse_integer, printable};
 use crate::tracepoint::{Field, Format, Layout, Value};
 

@@ -1,6 +1,5 @@
 //! What to do at a hit, as instructions for [`profiler_common::fetch`], and where to do it.
 
-mod expr;
 mod filter;
 mod program;
 pub mod syscalls;
@@ -12,8 +11,8 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use profiler_common::fetch::operator;
 
-pub use self::expr::Expr;
 pub use self::program::{Mark, Program};
+use crate::expr::Expr;
 use crate::text::printable;
 use crate::tracepoint::{Format, Layout};
 

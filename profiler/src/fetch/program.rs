@@ -3,7 +3,7 @@
 use profiler_common::cpu::native::pt_regs_index;
 use profiler_common::fetch::{FAULTS_OFFSET, Instruction, op, operator};
 
-use super::Expr;
+use crate::expr::Expr;
 use crate::tracepoint::Field;
 
 #[derive(Clone, Debug)]

@@ -5,8 +5,9 @@ use profiler_common::cpu::native::register::IP;
 use profiler_common::cpu::native::{PT_REGS_SYSCALL, PT_REGS_SYSCALL_ARGUMENTS};
 use profiler_common::fetch::{COMPAT_SYSCALL, SYSCALL_SLOTS, UNKNOWN_SYSCALL, operator};
 
-use super::{Expr, Hook, Place, Program, Traced, filter};
+use super::{Hook, Place, Program, Traced, filter};
 use crate::cpu::native::RESULT_REGISTERS;
+use crate::expr::Expr;
 use crate::text::printable;
 use crate::tracepoint::syscalls::{self, COMPAT_BIT, Signature, Signatures, TEXT_FIELDS};
 use crate::tracepoint::{Field, Format, IP_FIELD, Layout};

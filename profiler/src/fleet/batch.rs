@@ -17,7 +17,7 @@ use crate::analysis::paths::PathId;
 use crate::analysis::{Hit, Weight};
 use crate::labels::Labels;
 use crate::perfdata::folder::{Name, SECOND};
-use crate::perfdata::record::Origin;
+use crate::perfdata::framing::Origin;
 use crate::replay::{Input, Item, Options, Replay};
 use crate::symbols::Detail;
 

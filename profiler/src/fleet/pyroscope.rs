@@ -18,6 +18,7 @@ use crate::analysis::paths::PathId;
 use crate::export::pprof::{self, Heading};
 use crate::labels::{Labels, own};
 use crate::perfdata::payload::OFF_CPU_EVENT;
+use crate::text::identifier;
 
 const KIND: Kind = Kind {
     name: "Pyroscope",
@@ -187,11 +188,6 @@ fn series_labels(name: String, labels: &Labels) -> Vec<Label> {
     all.entry("service_name".to_owned()).or_insert(service);
     all.insert("__name__".to_owned(), name);
     all.into_iter().map(|(name, value)| Label { name, value }).collect()
-}
-
-/// Pyroscope refuses a dash in a type.
-fn identifier(text: &str) -> String {
-    text.replace(|character: char| !character.is_ascii_alphanumeric(), "_")
 }
 
 /// Of version 8, whose bits are its maker's to choose.

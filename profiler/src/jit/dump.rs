@@ -9,8 +9,8 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result};
 
 use super::code_map::{CodeMap, Piece};
+use crate::cursor::Cursor;
 use crate::perfdata::code::{CodeLine, MAX_NAME_BYTES, encode_lines};
-use crate::perfdata::cursor::Cursor;
 use crate::text::{printable, until_nul};
 
 const MAGIC: u32 = 0x4a69_5444;

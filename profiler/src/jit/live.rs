@@ -24,7 +24,9 @@ use crate::binary::{Elf, Root};
 use crate::capture::kernel;
 use crate::machine::{ImageId, Machine};
 use crate::perfdata::extension::Extension;
-use crate::perfdata::record::{FileId, Mmap, Origin, Record};
+use crate::perfdata::file_id::FileId;
+use crate::perfdata::framing::Origin;
+use crate::perfdata::record::{Mmap, Record};
 
 /// How long a sample waits for a name that no file has yet.
 const PATIENCE: u64 = 5 * SECOND;

@@ -17,8 +17,9 @@ use crate::machine::Machine;
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::code::NamedCode;
 use crate::perfdata::extension::Extension;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::reader::Metadata;
-use crate::perfdata::record::{Origin, Record};
+use crate::perfdata::record::Record;
 
 const MAX_PROBLEMS: usize = 4;
 const PIPE_POLL: u64 = super::SECOND / 100;

@@ -67,8 +67,8 @@ pub fn known(function: &str, in_kernel: bool) -> Option<Known> {
 
 /// `*` in the pattern is any text. A compiler's suffix, such as `.part.0`, is no part of the name.
 pub fn is_like(name: &str, pattern: &str) -> bool {
-    let suffixes = [".cold", ".part.", ".isra.", ".constprop.", ".llvm.", " [clone"];
-    let name = &name[..suffixes.iter().filter_map(|suffix| name.find(suffix)).min().unwrap_or(name.len())];
+    let name = name.split(" [clone").next().unwrap_or(name);
+    let name = &name[..crate::clones::without_suffixes(name.as_bytes()).len()];
     wildmatch::WildMatchPattern::<'*', '\0'>::new(pattern).matches(name)
 }
 

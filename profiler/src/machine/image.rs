@@ -8,15 +8,14 @@ use hashbrown::HashMap;
 
 use super::Mapping;
 use super::python::PythonFunctions;
-use crate::perfdata::record::{BuildId, BuildIdEntry, FileId, KERNEL_PID, Mmap};
+use super::space::ImageId;
+use crate::perfdata::file_id::{BuildId, FileId};
+use crate::perfdata::record::{BuildIdEntry, KERNEL_PID, Mmap};
 use crate::text::{base_name, printable};
 
 /// perf's name for the kernel. In a mapping, the name of the symbol at its offset follows.
 pub const KERNEL_NAME: &str = "[kernel.kallsyms]";
 const ENTRY_TRAMPOLINE: &[u8] = b"__entry_SYSCALL_64_trampoline";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ImageId(pub u32);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ImageKind {

@@ -13,9 +13,9 @@ use foldhash::fast::RandomState;
 use hashbrown::{HashMap, HashSet};
 use indexmap::IndexSet;
 
-pub use self::image::{Image, ImageId, ImageKind, Images, KERNEL_NAME};
+pub use self::image::{Image, ImageKind, Images, KERNEL_NAME};
 pub use self::labels::{LabelSets, LabelsId};
-pub use self::space::{AddressSpace, Mapping};
+pub use self::space::{AddressSpace, ImageId, Mapping};
 use crate::perfdata::code::NamedCode;
 use crate::perfdata::extension::Extension;
 use crate::perfdata::record::{KERNEL_PID, Mmap, Record, Task};

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use super::ImageId;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub start: u64,
@@ -87,6 +85,9 @@ impl AddressSpace {
         Arc::make_mut(&mut self.mappings).splice(covered, [before, new, after].into_iter().flatten());
     }
 }
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ImageId(pub u32);
 
 #[cfg(test)]
 mod tests {

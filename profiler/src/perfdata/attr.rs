@@ -2,8 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::cursor::Cursor;
 use super::sys;
+use crate::cursor::Cursor;
 
 /// The bits of [`Attr::flags`].
 pub mod flag {

@@ -1,6 +1,6 @@
 //! The record that names a range of generated code, from its time on.
 
-use super::cursor::{Cursor, Put};
+use crate::cursor::{Cursor, Put};
 
 /// With these limits, a record stays under 64 KiB.
 pub const MAX_NAME_BYTES: usize = 4 << 10;

@@ -4,12 +4,13 @@ use hashbrown::HashMap;
 use profiler_common::step::End;
 
 use super::attr::{Attr, flag};
-use super::cursor::{Cursor, Put};
 use super::events::Events;
+use super::framing::{HEADER_BYTES, Header, kind, put_record};
 use super::order::Batch;
-use super::record::{HEADER_BYTES, Header, Record, kind, put_record};
+use super::record::Record;
 use super::sample::{Sample, TRACEPOINT_MARK, context, put_raw};
 use super::sys::*;
+use crate::cursor::{Cursor, Put};
 
 const MAX_RECORD_BYTES: usize = u16::MAX as usize & !7;
 /// Past this, samples no longer wait for their user frames.

@@ -3,11 +3,12 @@
 use hashbrown::HashMap;
 
 use super::attr::{Attr, flag};
-use super::cursor::Cursor;
 use super::extension::Extension;
-use super::record::{HEADER_BYTES, Header, Origin, Record, kind};
+use super::framing::{HEADER_BYTES, Header, Origin, kind};
+use super::record::Record;
 use super::sample::Sample;
 use super::sys::*;
+use crate::cursor::Cursor;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Event {

@@ -3,8 +3,9 @@
 use std::borrow::Cow;
 
 use super::code::NamedCode;
-use super::cursor::{Cursor, Put};
-use super::record::{FileId, kind, put_record};
+use super::file_id::FileId;
+use super::framing::{kind, put_record};
+use crate::cursor::{Cursor, Put};
 
 pub(super) const MAGIC: &[u8] = b"prof";
 const VERSION: u16 = 1;

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::attr::Attr;
-use super::cursor::{Cursor, Put};
 use super::events::Event;
-use super::header::Stored;
-use super::record::{BuildIdEntry, HEADER_BYTES, Header};
+use super::framing::{HEADER_BYTES, Header};
+use super::record::BuildIdEntry;
 use super::sys::PERF_TYPE_TRACEPOINT;
 use super::tracing_data;
+use crate::cursor::{Cursor, Put};
 use crate::text::printable;
 use crate::tracepoint::Format;
 
@@ -185,4 +185,17 @@ pub fn describe_events(events: &[Event]) -> Vec<u8> {
 
 pub(super) fn describe_compression(level: i32, ratio: u32) -> Vec<u8> {
     bytemuck::bytes_of(&[0, ZSTD, level.cast_unsigned(), ratio, UNPACKED_LIMIT]).to_vec()
+}
+
+/// The same as it is stored, for a copy that is to lose nothing.
+#[derive(Clone, Default)]
+pub struct Stored {
+    /// Each event's attribute, and its ids.
+    pub attrs: Vec<(Vec<u8>, Vec<u64>)>,
+    /// By feature.
+    pub sections: BTreeMap<u64, Vec<u8>>,
+    /// The records at the start that describe the session, such as its maps of threads and CPUs.
+    pub prologue: Vec<u8>,
+    /// Whether a file may be left without its sections, and so needs them as records too.
+    pub may_stay_unfinished: bool,
 }

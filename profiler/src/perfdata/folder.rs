@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Seek};
+use std::io::{self, Read, Seek, Write};
 
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
@@ -11,12 +11,15 @@ use jiff::civil::DateTime;
 use jiff::tz::Offset;
 use rustix::fs::{Dir, Mode, OFlags};
 
+use super::batches::Batches;
 use super::events::{Event, Events};
+use super::framing::{HEADER_BYTES, Header, Origin};
 use super::order::Batch;
-use super::reader::{Metadata, Reader, Summary};
-use super::record::{HEADER_BYTES, Header, Origin};
+use super::reader::{Metadata, Reader};
+use super::stream::Summary;
 use super::sys::PERF_RECORD_SAMPLE;
 use crate::labels::Slice;
+use crate::progress;
 use crate::text::count;
 
 pub const SECOND: u64 = 1_000_000_000;
@@ -206,6 +209,20 @@ fn renumber(record: &mut [u8], ids: &[u64]) -> Option<()> {
     let id = record[HEADER_BYTES..].first_chunk_mut()?;
     *id = ids.get(usize::try_from(u64::from_ne_bytes(*id).checked_sub(1)?).ok()?)?.to_ne_bytes();
     Some(())
+}
+
+impl FolderReader {
+    /// As [`Reader::spawn`].
+    pub fn spawn(mut self) -> Batches {
+        Batches::from_thread(false, move |feed| {
+            let bar = progress::items("reading", self.count);
+            feed.with(|spare| {
+                bar.set_position(self.position() as u64);
+                self.next_batch(spare)
+            });
+            self.finish()
+        })
+    }
 }
 
 #[test]

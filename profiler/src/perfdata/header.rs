@@ -1,35 +1,21 @@
 //! What a recording says about itself before its records: in a file's header and sections, or at a pipe's start.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use super::FILE_HEADER_BYTES;
 use super::attr::Attr;
-use super::cursor::Cursor;
 use super::events::Event;
 use super::extension::Extension;
-use super::features::{Features, TRACING_DATA};
-use super::record::{HEADER_BYTES, Header, kind};
+use super::features::{Features, Stored, TRACING_DATA};
+use super::framing::{HEADER_BYTES, Header, kind};
 use super::stream::RecordStream;
+use crate::cursor::Cursor;
 use crate::text::printable;
 
 pub(super) const MAX_EVENTS: u64 = 1 << 16;
 /// A whole machine's formats and kernel symbols take a tenth of this.
 pub(super) const MAX_SECTION_BYTES: u64 = 256 << 20;
-
-/// The same as it is stored, for a copy that is to lose nothing.
-#[derive(Clone, Default)]
-pub struct Stored {
-    /// Each event's attribute, and its ids.
-    pub attrs: Vec<(Vec<u8>, Vec<u64>)>,
-    /// By feature.
-    pub sections: BTreeMap<u64, Vec<u8>>,
-    /// The records at the start that describe the session, such as its maps of threads and CPUs.
-    pub prologue: Vec<u8>,
-    /// Whether a file may be left without its sections, and so needs them as records too.
-    pub may_stay_unfinished: bool,
-}
 
 #[derive(Default)]
 pub(super) struct Layout {

@@ -1,8 +1,8 @@
 //! The fields at the end of a sample, most of which say how a memory access went.
 
 use super::attr::Attr;
-use super::cursor::{Cursor, Words};
 use super::sys::*;
+use crate::cursor::{Cursor, Words};
 
 /// What a source of data is when the event does not say.
 const NO_DATA_SOURCE: u64 = 0x0508_0021;
@@ -89,8 +89,20 @@ impl<'a> Tail<'a> {
                 "Uncached",
             ],
         );
-        let numbered = ["L2 MHB", "Memory-side Cache", "L0", "Uncached", "CXL", "I/O", "Any cache", "LFB/MAB", "RAM", "PMEM", "N/A"]
-            .get((number as usize).wrapping_sub(5));
+        let numbered = [
+            "L2 MHB",
+            "Memory-side Cache",
+            "L0",
+            "Uncached",
+            "CXL",
+            "I/O",
+            "Any cache",
+            "LFB/MAB",
+            "RAM",
+            "PMEM",
+            "N/A",
+        ]
+        .get((number as usize).wrapping_sub(5));
         levels.extend((number != 0).then(|| numbered.map_or(format!("L{number}"), |&name| name.to_owned())));
         let snoops = [
             names(part(19, 5), &["N/A", "None", "Hit", "Miss", "HitM"]),

@@ -1,13 +1,15 @@
 //! perf's records and files: types, reader, writer and ordering. docs/format.md has what prof adds.
 
 pub mod attr;
+pub mod batches;
 pub mod code;
-pub mod cursor;
 pub mod edit;
 pub mod events;
 pub mod extension;
 pub mod features;
+pub mod file_id;
 pub mod folder;
+pub mod framing;
 pub mod header;
 pub mod memory;
 pub mod order;
@@ -16,7 +18,7 @@ pub mod python;
 pub mod reader;
 pub mod record;
 pub mod sample;
-mod stream;
+pub mod stream;
 mod tracing_data;
 pub mod writer;
 

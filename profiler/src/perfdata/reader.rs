@@ -1,27 +1,23 @@
 //! Opens a recording, and gives its records in order of time, a batch at a time.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, TryRecvError, channel, sync_channel};
-use std::thread::JoinHandle;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::{Dir, OFlags};
 
-use super::cursor::Cursor;
+use super::batches::Batches;
 use super::edit::Deferred;
 use super::events::Events;
-use super::features::Features;
-use super::folder::FolderReader;
-use super::header::{Layout, MAX_EVENTS, MAX_SECTION_BYTES, Stored};
+use super::features::{Features, Stored};
+use super::framing::kind;
+use super::header::{Layout, MAX_EVENTS, MAX_SECTION_BYTES};
 use super::order::Batch;
-use super::record::kind;
-use super::stream::RecordStream;
+use super::stream::{RecordStream, Summary};
 use super::sys::PERF_SAMPLE_STACK_USER;
 use super::{MAGIC, PIPE_HEADER_BYTES};
+use crate::cursor::Cursor;
 use crate::files::open_in;
 use crate::progress;
 
@@ -51,15 +47,6 @@ pub struct Metadata {
     pub is_from_agent: bool,
 }
 
-/// What is known once all records have been read.
-#[derive(Default)]
-pub struct Summary {
-    /// By record type.
-    pub counts: BTreeMap<u32, u64>,
-    /// What is wrong with the file, if anything.
-    pub damage: Option<String>,
-}
-
 /// One file of the recording.
 struct Source {
     stream: RecordStream,
@@ -79,15 +66,6 @@ pub struct Reader {
     deferred: Option<Deferred>,
     damage: Option<String>,
     size: Option<u64>,
-}
-
-/// The batches of a reader that has a thread of its own.
-pub struct Batches {
-    ready: Receiver<Batch>,
-    next: Option<Batch>,
-    used: Sender<Batch>,
-    is_pipe: bool,
-    reader: JoinHandle<Summary>,
 }
 
 /// The header's file, and then those that `perf record --threads` writes beside it.
@@ -221,34 +199,6 @@ impl Reader {
     }
 }
 
-impl FolderReader {
-    /// As [`Reader::spawn`].
-    pub fn spawn(mut self) -> Batches {
-        Batches::from_thread(false, move |feed| {
-            let bar = progress::items("reading", self.count);
-            feed.with(|spare| {
-                bar.set_position(self.position() as u64);
-                self.next_batch(spare)
-            });
-            self.finish()
-        })
-    }
-}
-
-/// The reader's end of [`Batches`].
-struct Feed {
-    ready: SyncSender<Batch>,
-    spares: Receiver<Batch>,
-}
-
-impl Feed {
-    fn with(self, mut next_batch: impl FnMut(Batch) -> Option<Batch>) {
-        while next_batch(self.spares.try_recv().unwrap_or_default())
-            .is_some_and(|batch| self.ready.send(batch).is_ok())
-        {}
-    }
-}
-
 impl Source {
     /// Reads to the end of a round, or `most` bytes. Gives false if it had to stop for want of room.
     #[inline]
@@ -276,48 +226,5 @@ impl Source {
         // Each ring has been read since the previous round, so nothing older can follow.
         self.horizon = std::mem::replace(&mut self.previous_round, self.latest).max(1);
         true
-    }
-}
-
-impl Batches {
-    fn from_thread(is_pipe: bool, read: impl FnOnce(Feed) -> Summary + Send + 'static) -> Self {
-        let ((sender, ready), (used, spares)) = (sync_channel(2), channel());
-        let reader = std::thread::spawn(move || read(Feed { ready: sender, spares }));
-        Self { ready, next: None, used, is_pipe, reader }
-    }
-
-    pub fn next(&mut self) -> Option<Batch> {
-        self.next.take().or_else(|| self.ready.recv().ok())
-    }
-
-    /// Whether the next batch has yet to be written into the pipe.
-    pub fn would_wait(&mut self) -> bool {
-        self.next = self.next.take().or_else(|| self.ready.try_recv().ok());
-        self.is_pipe && self.next.is_none()
-    }
-
-    /// Whether the next batch is still to come after so long a wait.
-    pub fn is_pending(&mut self, patience: Duration) -> bool {
-        match self.next.take().map_or_else(|| self.ready.recv_timeout(patience), Ok) {
-            Ok(batch) => self.next = Some(batch),
-            Err(error) => return error == RecvTimeoutError::Timeout,
-        }
-        false
-    }
-
-    pub fn give_back(&self, batch: Batch) {
-        // The reader may be done.
-        let _ = self.used.send(batch);
-    }
-
-    /// Before the end of a pipe, its writer may be silent for good, and is not waited for.
-    pub fn finish(self) -> Summary {
-        let is_unfinished = self.is_pipe && !matches!(self.ready.try_recv(), Err(TryRecvError::Disconnected));
-        drop(self.ready);
-        if is_unfinished {
-            Summary::default()
-        } else {
-            self.reader.join().expect("the reader does not panic")
-        }
     }
 }

@@ -4,10 +4,10 @@ use profiler_common::cpu::Cpu;
 use profiler_common::step::End;
 
 use super::attr::{Attr, flag};
-use super::cursor::{Cursor, Put, Words};
+use super::framing::{HEADER_BYTES, Origin, cpu_mode, put_record};
 use super::memory::Tail;
-use super::record::{HEADER_BYTES, Origin, cpu_mode, put_record};
 use super::sys::*;
+use crate::cursor::{Cursor, Put, Words};
 
 /// The fields of the samples that prof writes. Those with a stack also have [`STACK_FIELDS`].
 pub const STORED_FIELDS: u64 = PERF_SAMPLE_IDENTIFIER

@@ -1,13 +1,15 @@
 //! Cuts the data of a file into records, and unpacks the compressed ones.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Take};
+use std::os::unix::fs::MetadataExt;
 
+use anyhow::Result;
 use zstd::stream::raw::{Decoder, Operation};
 
-use super::cursor::Cursor;
-use super::reader::Summary;
-use super::record::{HEADER_BYTES, Header, kind};
+use super::framing::{HEADER_BYTES, Header, kind};
+use crate::cursor::Cursor;
 
 /// Room for the largest record, and enough more to make reads cheap.
 const BUFFER_BYTES: usize = 256 << 10;
@@ -259,4 +261,13 @@ impl RecordStream {
             damage: self.damage,
         }
     }
+}
+
+/// What is known once all records have been read.
+#[derive(Default)]
+pub struct Summary {
+    /// By record type.
+    pub counts: BTreeMap<u32, u64>,
+    /// What is wrong with the file, if anything.
+    pub damage: Option<String>,
 }

@@ -6,16 +6,18 @@ use profiler_common::step::End;
 use proptest::prelude::*;
 
 use super::attr::{Attr, flag};
-use super::cursor::{Cursor, Put, Words};
 use super::events::Event;
 use super::extension::{Extension, NamedRange};
 use super::features::Features;
+use super::file_id::{BuildId, FileId};
+use super::framing::Origin;
 use super::order::Batch;
 use super::reader::Reader;
-use super::record::{BuildId, FileId, Mmap, Origin, Record, Task};
+use super::record::{Mmap, Record, Task};
 use super::sample::{STACK_FIELDS, STORED_FIELDS, Sample};
 use super::sys::*;
 use super::writer::{Writer, end_round};
+use crate::cursor::{Cursor, Put, Words};
 
 /// The makings of a record, which borrows from them.
 type Parts = (u8, [u32; 4], [u64; 3], Vec<u8>, Vec<u64>);

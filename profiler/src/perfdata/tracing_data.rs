@@ -1,6 +1,6 @@
 //! The section that holds the format of each tracepoint, in the layout of trace-cmd's files.
 
-use super::cursor::{Cursor, Put};
+use crate::cursor::{Cursor, Put};
 use crate::text::until_nul;
 use crate::tracepoint::Format;
 

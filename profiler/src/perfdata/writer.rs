@@ -6,13 +6,12 @@ use std::os::unix::fs::FileExt;
 
 use zstd::stream::raw::{Encoder, InBuffer, Operation, OutBuffer};
 
-use super::cursor::{Cursor, Put};
 use super::extension::Extension;
-use super::features::{self, Features};
-use super::header::Stored;
+use super::features::{self, Features, Stored};
+use super::framing::{HEADER_BYTES, kind, put_record};
 use super::reader::Reader;
-use super::record::{HEADER_BYTES, kind, put_record};
 use super::{FILE_HEADER_BYTES, MAGIC, PIPE_HEADER_BYTES};
+use crate::cursor::{Cursor, Put};
 
 /// So much input fits one compressed record even if it does not shrink.
 pub const CHUNK_BYTES: usize = 60 << 10;

@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::subject::Subject;
-use crate::cpu::Flow;
 use crate::cpu::native::{self, Instruction};
-use crate::fetch::Expr;
+use crate::cpu::{Flow, Prologue};
+use crate::expr::Expr;
 
 /// Assembly jumps into the middle of its neighbours, so their jumps are read too.
 const NEIGHBOURHOOD: u64 = 4096;
@@ -46,6 +46,16 @@ impl Code {
     /// The instructions from this one on. `None` if none starts there.
     pub fn from(&self, address: u64) -> Option<&[Instruction]> {
         Some(&self.instructions[self.instructions.binary_search_by_key(&address, Instruction::ip).ok()?..])
+    }
+
+    /// `None` if it branches, calls, or writes outside its frame.
+    pub fn prologue(&self, entry: u64, end: u64) -> Option<Prologue> {
+        let mut prologue = Prologue::empty();
+        for instruction in self.from(entry)?.iter().take_while(|instruction| instruction.ip() < end) {
+            (instruction.flow() == Flow::Next).then_some(())?;
+            instruction.follow(&mut prologue)?;
+        }
+        Some(prologue)
     }
 
     /// The starts of the instructions before and after an address.

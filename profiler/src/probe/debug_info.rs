@@ -8,7 +8,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use addr2line::SplitDwarfLoad;
-use gimli::{AttributeValue, UnitHeader, UnitOffset, UnitRef, constants::*};
+use gimli::constants::*;
+use gimli::{AttributeValue, UnitHeader, UnitOffset, UnitRef};
 use hashbrown::HashMap;
 use rayon::prelude::*;
 

@@ -5,11 +5,9 @@ use profiler_common::fetch::FAULTS_OFFSET;
 use super::shapes::Shape;
 use super::sites::Site;
 use super::traps::{Step, Trap};
-use crate::fetch::{Expr, Hook, Program, Traced};
-use crate::tracepoint::{self, FAULTS_FIELD, Format, IP_FIELD};
-
-/// Of an event that pairs returns with entries: how long the call took, in nanoseconds.
-pub const DURATION_FIELD: &str = "__duration";
+use crate::expr::Expr;
+use crate::fetch::{Hook, Program, Traced};
+use crate::tracepoint::{self, DURATION_FIELD, FAULTS_FIELD, Format, IP_FIELD};
 
 /// What each of a site's values is, if any of its traps can read it.
 fn columns(site: &Site) -> Vec<(&str, Option<&Shape>)> {

@@ -21,7 +21,7 @@ use crate::capture::{Probes, snapshot};
 use crate::fetch::Traced;
 use crate::perfdata::record::Record;
 use crate::symbols::Kallsyms;
-use crate::text::{free_name, printable, printable_path};
+use crate::text::{free_name, identifier, printable, printable_path};
 
 pub struct Finder {
     /// What `-x`, `-m` and `-k` say.
@@ -281,8 +281,7 @@ fn replaced_file(pid: u32, path: &Path) -> Option<String> {
 
 fn names_of(definition: &Definition, subject: &Subject, site: &Site) -> (String, String) {
     let group = definition.group.clone().or(site.group.clone()).unwrap_or_else(|| subject.group());
-    let plain = |name: &str| name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
-    (plain(&group), plain(definition.event.as_ref().unwrap_or(&site.name)))
+    (identifier(&group), identifier(definition.event.as_ref().unwrap_or(&site.name)))
 }
 
 impl Probes for Finder {

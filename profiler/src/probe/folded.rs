@@ -6,8 +6,9 @@ use gimli::constants::*;
 
 use super::debug_info::Die;
 use super::definition::Point;
-use super::functions::{Pattern, without_suffixes};
+use super::pattern::Pattern;
 use super::subject::Subject;
+use crate::clones::without_suffixes;
 use crate::symbols::demangle;
 
 const MAX_SHOWN: usize = 3;

@@ -7,30 +7,16 @@ use object::elf::STT_GNU_IFUNC;
 use object::read::elf::{ElfFile64, Sym};
 use object::{Endianness, Object, ObjectSymbol};
 use rayon::prelude::*;
-use wildmatch::WildMatch;
 
 use super::code::Code;
 use super::debug_info::Die;
 use super::definition::FunctionName;
+use super::pattern::{Fit, Pattern, without_generics};
 use super::subject::Subject;
 use crate::binary::Elf;
+use crate::clones::{PARTS, find_suffix, without_suffixes};
 use crate::symbols::demangle;
 use crate::text::{nearest_few, printable};
-
-/// What compilers append to the name of a function's variant.
-const CLONES: [&str; 9] = [
-    ".constprop",
-    ".isra",
-    ".lto_priv",
-    ".llvm",
-    ".localalias",
-    ".specialized",
-    ".argprom",
-    ".argelim",
-    ".__uniq",
-];
-/// The same for a piece that the rest of the function jumps to or calls.
-const PARTS: [&str; 2] = [".part", ".cold"];
 
 pub struct FunctionCopy<'a> {
     /// As the source spells it.
@@ -40,104 +26,6 @@ pub struct FunctionCopy<'a> {
     pub is_inlined: bool,
     /// It holds lines of the function, but no call starts there.
     pub is_part: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Fit {
-    /// `handle` for `shop::handle`. It counts only if no name fits better.
-    End,
-    Whole,
-}
-
-pub struct Pattern<'a> {
-    text: &'a str,
-    glob: Option<WildMatch>,
-    /// A word that the symbol and the short name of any function that fits must hold.
-    word: &'a str,
-}
-
-impl<'a> Pattern<'a> {
-    pub fn new(text: &'a str) -> Self {
-        let is_glob = text.contains(['*', '?']) && !text.contains("operator*") && !text.contains("(*");
-        let plain = without_generics(text);
-        let last = plain.rsplit("::").next().unwrap_or_default();
-        let word = if is_glob || last.starts_with("operator") {
-            ""
-        } else {
-            last.trim_start_matches('~').split('<').next().unwrap_or_default()
-        };
-        let word = text.rfind(word).map_or("", |start| &text[start..][..word.len()]);
-        Self { text, glob: is_glob.then(|| WildMatch::new(text)), word }
-    }
-
-    pub fn is_glob(&self) -> bool {
-        self.glob.is_some()
-    }
-
-    fn may_fit(&self, name: &[u8]) -> bool {
-        memchr::memmem::find(name, self.word.as_bytes()).is_some()
-    }
-
-    fn fit(&self, name: &str) -> Option<Fit> {
-        let is_same = |name: &str| self.glob.as_ref().map_or(name == self.text, |glob| glob.matches(name));
-        let spellings = [name.replace("(anonymous namespace)::", ""), without_generics(name)];
-        if is_same(name) || spellings.iter().any(|name| is_same(name)) {
-            return Some(Fit::Whole);
-        }
-        let is_end = |name: &String| {
-            name.match_indices("::").any(|(at, _)| !name[..at].contains('<') && is_same(&name[at + 2..]))
-        };
-        spellings.iter().any(is_end).then_some(Fit::End)
-    }
-
-    /// With the function's name.
-    fn fit_symbol(&self, symbol: &[u8]) -> Option<(Fit, String)> {
-        self.may_fit(symbol).then_some(())?;
-        let name = String::from(demangle(without_suffixes(symbol)));
-        if symbol == self.text.as_bytes() || without_suffixes(symbol) == self.text.as_bytes() {
-            return Some((Fit::Whole, name));
-        }
-        Some((self.fit(&name)?, name))
-    }
-
-    pub fn fits_symbol(&self, symbol: &[u8]) -> bool {
-        self.fit_symbol(symbol).is_some()
-    }
-}
-
-/// `Cart::add` for `Cart<int>::add[abi:cxx11]`, and for Rust's `<Cart<T> as Add>::add`.
-pub fn without_generics(name: &str) -> String {
-    let name = name.replace("(anonymous namespace)::", "").replace("[abi:cxx11]", "");
-    let (name, operator) = name.find("operator").map_or((&name[..], ""), |at| name.split_at(at));
-    let (mut plain, mut depth, mut skips) = (String::new(), -i32::from(name.starts_with('<')), false);
-    for (at, character) in name.char_indices() {
-        skips |= depth == 0 && name[at..].starts_with(" as ");
-        match character {
-            '<' => depth += 1,
-            '>' if name[..at].ends_with('-') => {}
-            '>' if depth == 0 => skips = false,
-            '>' => depth -= 1,
-            _ if depth == 0 && !skips => plain.push(character),
-            _ => {}
-        }
-    }
-    plain.replace("::::", "::").trim_end_matches(if operator.is_empty() { "::" } else { "\0" }).to_owned()
-        + operator
-}
-
-fn find_suffix(symbol: &[u8], suffixes: &[&str]) -> Option<usize> {
-    let is_whole = |rest: &[u8]| matches!(rest, [] | [b'.', b'0'..=b'9', ..]);
-    memchr::memchr_iter(b'.', symbol).find(|&at| {
-        suffixes.iter().any(|suffix| symbol[at..].strip_prefix(suffix.as_bytes()).is_some_and(is_whole))
-    })
-}
-
-pub fn without_suffixes(symbol: &[u8]) -> &[u8] {
-    &symbol[..[&CLONES[..], &PARTS]
-        .into_iter()
-        .filter_map(|suffixes| find_suffix(symbol, suffixes))
-        .min()
-        .unwrap_or(symbol.len())]
 }
 
 /// Never empty, and in order of address.

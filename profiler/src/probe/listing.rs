@@ -2,23 +2,21 @@
 
 use std::fmt::Write;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use gimli::constants::DW_AT_type;
 
 use super::definition::{Point, Position, is_source_file};
 use super::finder::Finder;
-use super::functions::{self, Pattern};
 use super::lines::Lines;
 use super::location::Content;
+use super::pattern::Pattern;
 use super::sites::{self, Resolver};
 use super::types::type_name;
-use super::variables;
-use crate::binary::Root;
+use super::{functions, variables};
+use crate::binary::source::read_source;
 use crate::text::{printable, printable_path};
-
-const MAX_SOURCE_BYTES: u64 = 64 << 20;
 
 pub fn functions(finder: &Finder, pattern: &str, is_mangled: bool) -> Result<String> {
     let (subject, pattern) = (finder.subject(&finder.source_of(None)?)?, Pattern::new(pattern));
@@ -136,20 +134,4 @@ fn parse_bounds(text: &str) -> Option<(u32, u32)> {
         Some((_, last)) => (first, last.parse().ok()?),
         None => (first, u32::MAX),
     })
-}
-
-/// Under `folder`, with ever fewer of the path's own folders, and then where it was built.
-pub fn read_source(path: &Path, folder: Option<&Path>) -> std::io::Result<Vec<u8>> {
-    let parts: Vec<_> =
-        path.components().filter(|part| matches!(part, std::path::Component::Normal(_))).collect();
-    let moved = folder.into_iter().flat_map(|folder| {
-        (0..parts.len()).map(|skipped| folder.join(parts[skipped..].iter().collect::<PathBuf>()))
-    });
-    let file = moved
-        .into_iter()
-        .find_map(|path| Root::Own.open(&path).ok())
-        .map_or_else(|| Root::Own.open(path), Ok)?;
-    let mut bytes = Vec::new();
-    // The kernel's own files claim to be empty, and reading one such as /proc/kmsg takes its content away.
-    (&file).take(file.metadata()?.len().min(MAX_SOURCE_BYTES)).read_to_end(&mut bytes).map(|_| bytes)
 }

@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use gimli::{AttributeValue, CfaRule, Operation, UnwindContext, UnwindSection, constants::*};
+use gimli::constants::*;
+use gimli::{AttributeValue, CfaRule, Operation, UnwindContext, UnwindSection};
 use profiler_common::cpu::native::register::{IP, SP};
 use profiler_common::fetch::operator;
 
@@ -11,7 +12,7 @@ use super::debug_info::Die;
 use super::subject::Subject;
 use crate::binary::frame_info::{self, Slice};
 use crate::cpu::native;
-use crate::fetch::Expr;
+use crate::expr::Expr;
 
 /// Why a value cannot be read.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 
 use super::definition::Step;
 use super::location::{Location, Missing};
+use super::object::{Object, Scope};
 use super::types::{Type, all_members, find_member};
-use super::values::{Object, Scope};
-use crate::fetch::Expr;
+use crate::expr::Expr;
 use crate::text::parse_integer;
 
 /// Each has a bit among a record's faults, as does a call's duration.

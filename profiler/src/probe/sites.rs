@@ -7,17 +7,18 @@ use wildmatch::WildMatch;
 use super::code::Code;
 use super::debug_info::Die;
 use super::definition::{Argument, Definition, Point, Position, Root};
-use super::functions::{self, FunctionCopy, Pattern, without_generics};
+use super::functions::FunctionCopy;
 use super::lines::Lines;
 use super::location::{Missing, Stop};
-use super::prologue::Prologue;
+use super::object::{Scope, SiteKind};
+use super::pattern::{Pattern, without_generics};
 use super::shapes::{Shape, Value};
 use super::subject::Subject;
 use super::traps::{self, Trap};
-use super::values::{Scope, SiteKind};
 use super::variables::{self, Wanted};
-use super::{folded, usdt};
-use crate::fetch::Expr;
+use super::{folded, functions, usdt};
+use crate::cpu::Prologue;
+use crate::expr::Expr;
 use crate::text::{count, nearest_few};
 
 /// Each costs the kernel a breakpoint, and the time to take it out again.
@@ -211,10 +212,8 @@ impl<'a> Resolver<'a> {
             Scope { stop: Stop { address: entry, ..self.stop(spot, spot.address) }, ..self.scope(spot) };
         let scope = if arguments.iter().all(is_raw) || subject.is_go() { at_entry } else { self.scope(spot) };
         let mut address = scope.stop.address;
-        let prologue = code
-            .as_ref()
-            .filter(|_| address != entry)
-            .and_then(|code| Prologue::follow(code, entry, address));
+        let prologue =
+            code.as_ref().filter(|_| address != entry).and_then(|code| code.prologue(entry, address));
         let (mut values, mut undone) = (Vec::new(), Vec::new());
         for (argument, position) in arguments.iter().zip(1..) {
             // Registers mean those at the entry, wherever the variables are looked up.

@@ -9,7 +9,8 @@ use super::location::Missing;
 use super::shapes::Value;
 use super::subject::Subject;
 use crate::cpu::native::{self, CALL_BYTES};
-use crate::fetch::{Expr, Mark, Place};
+use crate::expr::Expr;
+use crate::fetch::{Mark, Place};
 
 pub struct Trap {
     pub place: Place,

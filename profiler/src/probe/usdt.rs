@@ -5,13 +5,13 @@ use object::{Object as _, ObjectSection};
 use profiler_common::fetch::operator;
 
 use super::location::{Content, Missing};
+use super::object::Object;
 use super::subject::Subject;
 use super::types::Type;
-use super::values::Object;
 use crate::binary::Elf;
-use crate::cpu::native;
-use crate::fetch::Expr;
-use crate::perfdata::cursor::Cursor;
+use crate::cpu::{Operand, native};
+use crate::cursor::Cursor;
+use crate::expr::Expr;
 use crate::text::{parse_integer, printable};
 
 const NT_STAPSDT: u32 = 3;
@@ -67,14 +67,6 @@ fn split_operands(text: &str) -> Vec<String> {
         }
     }
     operands
-}
-
-/// What the assembler's text for an operand says.
-pub enum Operand {
-    Value(Expr),
-    Memory(Expr),
-    InVectorRegister,
-    ThreadLocal,
 }
 
 /// Each is a size, an `@` and a place, as in `-4@%edi` or `8@[sp, 16]`. They count from one.

@@ -6,62 +6,15 @@ use profiler_common::cpu::native::register::SP;
 
 use super::debug_info::Die;
 use super::definition::{Argument, Root, Step};
-use super::location::{Content, Location, Missing, Stop};
+use super::location::{Content, Location, Missing};
+use super::object::{Object, Scope, SiteKind, content_of};
 use super::shapes::{MAX_NESTING, MAX_VALUES, Shape, Value};
 use super::types::{Type, all_members, count_floats, find_member, is_returned_in_memory};
 use super::usdt;
 use super::variables::{self, Wanted};
 use crate::cpu::native::{self, ARGUMENT_REGISTERS, CALL_BYTES, RESULT_BUFFER_REGISTER, RESULT_REGISTERS};
-use crate::fetch::Expr;
-use crate::text::{free_name, nearest_few};
-
-/// What a site's arguments can refer to.
-#[derive(Clone, Copy)]
-pub struct Scope<'a> {
-    pub stop: Stop<'a>,
-    /// The copy of a function whose variables are meant.
-    pub function: Option<Die<'a>>,
-    pub kind: SiteKind<'a>,
-}
-
-#[derive(Clone, Copy)]
-pub enum SiteKind<'a> {
-    Code {
-        is_call: bool,
-    },
-    /// With why the result is not there, if it is not.
-    Return(Option<Missing>),
-    /// With its operands.
-    Static(&'a [String]),
-}
-
-/// A place, and what lies there.
-#[derive(Clone)]
-pub struct Object<'a> {
-    pub location: Location<'a>,
-    /// `None` for a register or raw memory.
-    pub kind: Option<Type<'a>>,
-    bits: Option<(u64, u64)>,
-}
-
-impl<'a> Object<'a> {
-    pub fn new(location: impl Into<Location<'a>>, kind: Option<Type<'a>>) -> Self {
-        Self { location: location.into(), kind, bits: None }
-    }
-
-    pub(super) fn number(&self, size: u64, is_signed: bool) -> Result<Expr, Missing> {
-        let (first, width) = self.bits.unwrap_or((0, 8 * size));
-        let bytes = Some(first.saturating_add(width).div_ceil(8))
-            .filter(|bytes| (1..=8).contains(bytes))
-            .ok_or(Missing::OptimizedOut)?;
-        let whole = self.location.read(bytes)?;
-        Ok(if is_signed || self.bits.is_some() { whole.bits(first, width, is_signed) } else { whole })
-    }
-}
-
-fn content_of<'a>(made: Result<Content<'a>, Missing>) -> Content<'a> {
-    made.unwrap_or_else(Content::Missing)
-}
+use crate::expr::Expr;
+use crate::text::{free_name, identifier, nearest_few};
 
 impl<'a> Scope<'a> {
     /// `notes` gets what had to be left out of `$params` and `$vars`.
@@ -105,7 +58,7 @@ impl<'a> Scope<'a> {
         }
         ensure!(values.len() <= MAX_VALUES, "a probe reads at most {MAX_VALUES} values");
         for index in first..values.len() {
-            let name = values[index].name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+            let name = identifier(&values[index].name);
             // Such names are the record's own.
             let name =
                 if name.starts_with("common_") || name.starts_with("__") { format!("v{name}") } else { name };

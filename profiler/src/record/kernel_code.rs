@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use crate::capture::kernel::{self, Module};
 use crate::machine::{Image, ImageKind, KERNEL_NAME, Machine};
 use crate::perfdata::extension::NamedRange;
-use crate::perfdata::record::{FileId, Mmap, Record};
+use crate::perfdata::file_id::FileId;
+use crate::perfdata::record::{Mmap, Record};
 use crate::symbols::{Kallsyms, Unnamed};
 
 const ANCHOR: &str = "_text";

@@ -10,6 +10,7 @@ mod plan;
 mod python;
 mod recorder;
 mod sparse;
+mod stack;
 mod stacks;
 mod stream;
 mod uploads;

@@ -8,7 +8,8 @@ use super::files::Files;
 use super::kernel_code::KernelCode;
 use crate::machine::{AddressSpace, ImageId, ImageKind, Images};
 use crate::perfdata::extension::{Extension, NamedRange};
-use crate::perfdata::record::{Origin, Record};
+use crate::perfdata::framing::Origin;
+use crate::perfdata::record::Record;
 
 /// Past this, the addresses that have been seen are forgotten, which costs only time.
 const MAX_SEEN: usize = 1 << 20;

@@ -6,8 +6,8 @@ use crate::capture::{CallGraph, EventSpec, LockTracing, Session, Tracing};
 use crate::locks::{HOLD_EVENT, WAIT_EVENT};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::events::Event;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::payload::{OFF_CPU_EVENT, SWITCH_EVENT, WAKER_EVENT};
-use crate::perfdata::record::Origin;
 use crate::perfdata::sample::{STACK_FIELDS, STORED_FIELDS, TRACEPOINT_MARK};
 use crate::perfdata::sys::{PERF_COUNT_SW_TASK_CLOCK, PERF_TYPE_SOFTWARE};
 

@@ -9,12 +9,12 @@ use profiler_common::python::{self, Frame};
 use profiler_common::step::End;
 
 use super::files::MappedFile;
-use super::stream::Stack;
+use super::stack::Stack;
 use crate::capture::{KernelPythons, Status};
 use crate::machine::Mapping;
 use crate::perfdata::extension::Extension;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::python::PythonFrame;
-use crate::perfdata::record::Origin;
 use crate::python::{Build, Code, Lines, Loaded, walk_sleeping};
 use crate::text::{base_name, count};
 

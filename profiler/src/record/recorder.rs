@@ -9,8 +9,9 @@ use super::account::Account;
 use super::kernel_code::KernelCode;
 use super::plan::Plan;
 use super::python::Pythons;
+use super::stack::Stack;
 use super::stacks::Unwinder;
-use super::stream::{Closed, Stack, Stream};
+use super::stream::{Closed, Stream};
 use super::uploads::Uploads;
 use super::waits::Waits;
 use crate::binary::build_id_cache::BuildIdCache;
@@ -18,8 +19,9 @@ use crate::capture::{CallGraph, KernelTables, Moment, Source};
 use crate::perfdata::attr::flag;
 use crate::perfdata::events::Events;
 use crate::perfdata::extension::Extension;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::order::Batch;
-use crate::perfdata::record::{Origin, Record};
+use crate::perfdata::record::Record;
 use crate::perfdata::sample::Sample;
 use crate::perfdata::sys::PERF_SAMPLE_ADDR;
 use crate::perfdata::writer::Writer;
@@ -115,9 +117,10 @@ impl Recorder {
             match Source::of_tag(tag) {
                 Source::Bpf(cpu) => self.add_bpf_record(cpu, bytes),
                 Source::Period => self.changed_period = Some(split(bytes).0),
-                Source::Gap => {
-                    self.waits.iter_mut().for_each(|waits| waits.skip(&mut self.stream, self.time, split(bytes).0))
-                }
+                Source::Gap => self
+                    .waits
+                    .iter_mut()
+                    .for_each(|waits| waits.skip(&mut self.stream, self.time, split(bytes).0)),
                 source => self.add_perf_record(source, bytes),
             }
             self.stream.pack_if_full()?;

@@ -5,11 +5,12 @@
 use hashbrown::HashMap;
 
 use super::cgroups::Cgroups;
-use super::stream::Stack;
+use super::stack::Stack;
 use crate::labels::{MAX_VALUE_BYTES, own};
 use crate::machine::{AddressSpace, CommId, ImageId, ImageKind, Images, Machine, Mapping};
 use crate::perfdata::extension::Extension;
-use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record};
+use crate::perfdata::framing::Origin;
+use crate::perfdata::record::{KERNEL_PID, Mmap, Record};
 use crate::text::base_name;
 
 #[derive(Default)]

@@ -6,10 +6,11 @@ use profiler_common::ring::{self, Copied, StackPage};
 use profiler_common::rule::Rule;
 use profiler_common::step::End;
 
-use super::stream::{Stack, Stream};
+use super::stack::Stack;
+use super::stream::Stream;
 use crate::capture::CallGraph;
 use crate::machine::Mapping;
-use crate::perfdata::record::Origin;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::sample::{Sample, context};
 use crate::unwind::{StackCopy, rule_in};
 

@@ -12,16 +12,17 @@ use super::kernel_code::KernelCode;
 use super::names::NameCollector;
 use super::python::Pythons;
 use super::sparse::Told;
+use super::stack::Stack;
 use super::uploads::Uploads;
 use crate::binary::build_id_cache::BuildIdCache;
 use crate::capture::snapshot;
+use crate::cursor::Words;
 use crate::files::mapped::release_mapped_pages;
 use crate::jit;
 use crate::machine::{ImageKind, Machine, Mapping};
-use crate::perfdata::cursor::Words;
 use crate::perfdata::features::Features;
-use crate::perfdata::python::PythonFrame;
-use crate::perfdata::record::{KERNEL_PID, Mmap, Origin, Record, Task};
+use crate::perfdata::framing::Origin;
+use crate::perfdata::record::{KERNEL_PID, Mmap, Record, Task};
 use crate::perfdata::sample::{Sample, context};
 use crate::perfdata::writer::{self, Writer};
 
@@ -32,30 +33,6 @@ const PIECE_BYTES: usize = writer::CHUNK_BYTES - (10 << 10);
 const MAX_HELD_BYTES: usize = 64 << 20;
 /// Looking into a file maps some of its pages, so an agent gives them back after opening so many.
 const FILES_A_RELEASE: usize = 64;
-
-/// Leaf first.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Stack {
-    pub kernel: Vec<u64>,
-    pub user: Vec<u64>,
-    /// Those whose native frames have been cut off since do not count.
-    pub python: Vec<PythonFrame>,
-    pub end: End,
-}
-
-impl Default for Stack {
-    fn default() -> Self {
-        Self { kernel: Vec::new(), user: Vec::new(), python: Vec::new(), end: End::NoUserStack }
-    }
-}
-
-impl Stack {
-    fn python_words(&self) -> Words<'_> {
-        let kept =
-            self.python.partition_point(|frame| !self.user.is_empty() && frame.depth() <= self.user.len());
-        Words::native(bytemuck::cast_slice(&self.python[..kept]))
-    }
-}
 
 /// A recording that has been finished, or has failed.
 pub struct Closed {

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::labels::{Condition, Slice};
 use crate::machine::{LabelSets, LabelsId};
+use crate::perfdata::framing::Origin;
 use crate::perfdata::reader::Metadata;
-use crate::perfdata::record::Origin;
 use crate::perfdata::sys::{PERF_SAMPLE_CPU, PERF_SAMPLE_TIME};
 use crate::text::printable;
 

@@ -7,7 +7,8 @@ use serde_pickle::{HashableValue, SerOptions, Value as Py};
 
 use crate::analysis::{Hit, RawStack, Selection, StackId};
 use crate::machine::{ImageId, ImageKind};
-use crate::perfdata::record::{Origin, Record};
+use crate::perfdata::framing::Origin;
+use crate::perfdata::record::Record;
 use crate::perfdata::sample::{Branch, Sample};
 use crate::perfdata::sys::*;
 use crate::replay::{Item, Replay, Step};

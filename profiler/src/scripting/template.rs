@@ -45,7 +45,7 @@ pub fn python(metadata: &Metadata) -> String {
 
 /// The names come from the file, and must not become code.
 fn identifier(name: &str) -> String {
-    let name = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+    let name = crate::text::identifier(name);
     if name.starts_with(|c: char| c.is_ascii_digit()) || RESERVED.split(' ').any(|word| word == name) {
         format!("_{name}")
     } else {

@@ -9,7 +9,7 @@ use object::{Architecture, Endianness, Object, ObjectSection};
 
 use super::table::{Symbol, SymbolTable, binding};
 use crate::binary::{Elf, is_code};
-use crate::perfdata::cursor::Cursor;
+use crate::cursor::Cursor;
 
 #[derive(Default)]
 pub struct Collector {

@@ -9,13 +9,8 @@ use foldhash::fast::RandomState;
 use hashbrown::HashMap;
 use indexmap::IndexSet;
 
-use super::names::Naming;
-use super::resolver::RawFrame;
-use super::symbolizer::Detail;
+use super::names::{Detail, FIRST_SLOT, Naming, RawFrame, SLOT_BITS, distance_in_slot};
 use crate::perfdata::code::{NamedCode, line_at};
-
-const FIRST_SLOT: u64 = 1 << 62;
-const SLOT_BITS: u32 = 32;
 
 #[derive(PartialEq, Eq, Hash)]
 struct Compiled {
@@ -67,11 +62,6 @@ impl Generated {
 
 fn offset_of(slot: usize) -> u64 {
     FIRST_SLOT + ((slot as u64) << SLOT_BITS)
-}
-
-/// How far into its function an offset lies, if it is a slot's.
-pub(super) fn distance_in_slot(offset: u64) -> Option<u64> {
-    (offset / FIRST_SLOT == 1).then_some(offset % (1 << SLOT_BITS))
 }
 
 /// V8 marks each name with the compiler that made the code, as in `JS:*main app.js:3:14`.

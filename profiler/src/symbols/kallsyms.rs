@@ -8,8 +8,8 @@ use hashbrown::HashMap;
 use super::names::Unnamed;
 use super::table::{Symbol, SymbolTable, binding};
 use crate::capture::kernel;
+use crate::cursor::Cursor;
 use crate::files::PrivateCache;
-use crate::perfdata::cursor::Cursor;
 use crate::perfdata::extension::NamedRange;
 
 /// How far the last symbol of code with no known end is taken to reach.
@@ -58,7 +58,10 @@ impl Kallsyms {
         Self::parse_within(
             &text,
             CODE,
-            &Extents { modules: modules.collect(), programs: kernel::bpf_function_sizes() },
+            &Extents {
+                modules: modules.collect(),
+                programs: crate::capture::bpf_calls::bpf_function_sizes(),
+            },
         )
     }
 

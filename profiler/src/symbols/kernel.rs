@@ -14,7 +14,7 @@ use crate::capture::kernel;
 use crate::files::read_at_most;
 use crate::machine::{Image, ImageKind, Images};
 use crate::perfdata::features::Features;
-use crate::perfdata::record::BuildId;
+use crate::perfdata::file_id::BuildId;
 use crate::text::printable_path;
 
 /// Ten times that of a machine with many modules.

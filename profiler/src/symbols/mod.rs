@@ -20,6 +20,6 @@ pub use self::demangle::demangle;
 pub use self::functions::Functions;
 pub use self::kallsyms::{Kallsyms, KernelSymbol};
 pub use self::kernel::{KernelFiles, RecordedKernel};
-pub use self::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, SiteId, Unnamed};
-pub use self::symbolizer::{Detail, Symbolizer};
+pub use self::names::{Detail, Frame, Function, FunctionId, Line, Names, Naming, Site, SiteId, Unnamed};
+pub use self::symbolizer::Symbolizer;
 pub use self::variables::Variables;

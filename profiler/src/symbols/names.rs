@@ -2,8 +2,8 @@
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
+use rayon::prelude::*;
 
-use super::generated::distance_in_slot;
 use crate::binary::Unavailable;
 use crate::machine::ImageId;
 
@@ -172,4 +172,45 @@ impl Names {
     pub fn file(&self, line: Line) -> &str {
         &self.files[line.file as usize]
     }
+}
+
+/// What is wanted beyond the names of functions. Inlined calls and lines cost reading the DWARF.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Detail {
+    pub inlined: bool,
+    pub lines: bool,
+    pub mangled: bool,
+    /// The evaluator's frames instead of Python's.
+    pub native: bool,
+    /// No file is opened for what the recording does not name.
+    pub only_embedded: bool,
+}
+
+impl Detail {
+    pub const ONLY_EMBEDDED: Self =
+        Self { inlined: false, lines: false, mangled: false, native: false, only_embedded: true };
+}
+
+/// A frame before its names are demangled and numbered.
+pub struct RawFrame<'a> {
+    pub naming: Naming,
+    pub symbol: std::borrow::Cow<'a, [u8]>,
+    pub start: u64,
+    pub size: u64,
+    pub line: Option<(std::borrow::Cow<'a, [u8]>, u32)>,
+}
+
+impl<'a> RawFrame<'a> {
+    pub(super) fn named(symbol: std::borrow::Cow<'a, [u8]>, start: u64) -> Self {
+        Self { naming: Naming::Symbol, symbol, start, size: 0, line: None }
+    }
+}
+
+pub(super) const FIRST_SLOT: u64 = 1 << 62;
+
+pub(super) const SLOT_BITS: u32 = 32;
+
+/// How far into its function an offset lies, if it is a slot's.
+pub(super) fn distance_in_slot(offset: u64) -> Option<u64> {
+    (offset / FIRST_SLOT == 1).then_some(offset % (1 << SLOT_BITS))
 }

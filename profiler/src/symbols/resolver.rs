@@ -8,8 +8,7 @@ use super::functions::Functions;
 use super::generated::Generated;
 use super::kallsyms::Kallsyms;
 use super::kernel::{Placed, RecordedKernel};
-use super::names::{Naming, Site, Unnamed};
-use super::symbolizer::Detail;
+use super::names::{Detail, Naming, RawFrame, Site, Unnamed};
 use super::{bpf_lines, table};
 use crate::binary::{Elf, Locator};
 use crate::machine::{Image, ImageKind, Images};
@@ -31,15 +30,6 @@ pub struct Context<'a> {
     pub locator: &'a Locator,
     pub kernel: &'a RecordedKernel,
     pub detail: Detail,
-}
-
-/// A frame before its names are demangled and numbered.
-pub struct RawFrame<'a> {
-    pub naming: Naming,
-    pub symbol: std::borrow::Cow<'a, [u8]>,
-    pub start: u64,
-    pub size: u64,
-    pub line: Option<(std::borrow::Cow<'a, [u8]>, u32)>,
 }
 
 pub(super) struct Files {
@@ -246,12 +236,6 @@ impl Resolver {
             Ok(Files { runtime, debug, shift, functions: OnceCell::new(), dwarf: OnceCell::new() })
         };
         self.files.get_or_init(open).as_ref().map_err(|&cause| cause)
-    }
-}
-
-impl<'a> RawFrame<'a> {
-    fn named(symbol: std::borrow::Cow<'a, [u8]>, start: u64) -> Self {
-        Self { naming: Naming::Symbol, symbol, start, size: 0, line: None }
     }
 }
 

@@ -10,34 +10,17 @@ use super::code::Code;
 use super::demangle::demangle;
 use super::generated::Generated;
 use super::kernel::RecordedKernel;
-use super::names::{Frame, Function, FunctionId, Line, Names, Naming, Site, Unnamed};
-use super::resolver::{Context, Embedded, RawFrame, Resolver};
+use super::names::{Detail, Frame, Function, FunctionId, Line, Names, Naming, RawFrame, Site, Unnamed};
+use super::resolver::{Context, Embedded, Resolver};
 use crate::binary::Locator;
 use crate::machine::{ImageId, Images, Machine};
 use crate::perfdata::code::NamedCode;
 use crate::perfdata::extension::NamedRange;
-use crate::perfdata::record::FileId;
+use crate::perfdata::file_id::FileId;
 use crate::progress;
 use crate::text::printable;
 
 const SITES_AT_ONCE: usize = 64 << 10;
-
-/// What is wanted beyond the names of functions. Inlined calls and lines cost reading the DWARF.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Detail {
-    pub inlined: bool,
-    pub lines: bool,
-    pub mangled: bool,
-    /// The evaluator's frames instead of Python's.
-    pub native: bool,
-    /// No file is opened for what the recording does not name.
-    pub only_embedded: bool,
-}
-
-impl Detail {
-    pub const ONLY_EMBEDDED: Self =
-        Self { inlined: false, lines: false, mangled: false, native: false, only_embedded: true };
-}
 
 pub struct Symbolizer {
     pub names: Names,

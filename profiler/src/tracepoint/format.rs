@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::expression::Names;
 use super::print::{Notation, PrintFormat};
-use crate::perfdata::cursor::Cursor;
+use crate::cursor::Cursor;
 use crate::text::{printable, until_nul};
 
 /// In prof's own formats: a bit for each field after this one that could not be read.
@@ -376,6 +376,9 @@ impl fmt::Display for Value<'_> {
         }
     }
 }
+
+/// Of an event that pairs returns with entries: how long the call took, in nanoseconds.
+pub const DURATION_FIELD: &str = "__duration";
 
 #[cfg(test)]
 mod tests {

@@ -5,4 +5,4 @@ mod format;
 mod print;
 pub mod syscalls;
 
-pub use self::format::{FAULTS_FIELD, Field, Format, IP_FIELD, Layout, Value};
+pub use self::format::{DURATION_FIELD, FAULTS_FIELD, Field, Format, IP_FIELD, Layout, Value};

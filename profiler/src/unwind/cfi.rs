@@ -10,9 +10,9 @@ use profiler_common::cpu::Cpu;
 use profiler_common::rule::{Rule, Slot, kind};
 use rayon::prelude::*;
 
-use super::code::frames_of;
 use super::spans::Span;
 use crate::binary::frame_info::{self, Fde, Slice};
+use crate::cpu::frames_of;
 use crate::cpu::x86::DWARF_NUMBERS;
 
 /// Enough work to be worth handing to another thread.

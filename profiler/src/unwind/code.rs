@@ -7,74 +7,43 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
-use profiler_common::rule::{Rule, kind};
+use profiler_common::rule::Rule;
 
 use super::spans::{Span, Spans};
-use super::state::State;
+use super::stretches::{CERTAIN, Stretch, Stretches};
 use crate::binary::{Elf, plt};
-use crate::cpu::aarch64::frames::Aarch64;
-use crate::cpu::x86::frames::{ENDBR64, X86};
-use crate::cpu::{Cpu, Flow};
+use crate::cpu::x86::frames::ENDBR64;
+use crate::cpu::{Cpu, Executed, Flow, Frames, State, Trampoline, frames_of};
 
 /// Gaps shorter than this are padding between functions.
 const MIN_GAP_BYTES: u64 = 16;
-
-/// What unwinding needs to know of a CPU's instructions.
-pub trait Frames {
-    /// Applies the first instruction of `code` to `state`. `None` if there is none.
-    fn execute(&mut self, state: &mut State, code: &[u8], address: u64) -> Option<Executed>;
-    fn trampolines(&self) -> &'static [Trampoline];
-    /// The addresses of what looks like the start of a function with a frame.
-    fn find_prologues(&self, code: &[u8], address: u64) -> Vec<u64>;
-    fn starts_with_syscall(&self, code: &[u8]) -> bool;
-    /// Whether this is the function to which `makecontext` has a coroutine return.
-    fn ends_coroutine(&self, code: &[u8]) -> bool;
-    /// Offsets that differ between versions of Go, from the code of `systemstack`, `asmcgocall` and `morestack`.
-    /// The [`kind`]s of their rules say what these are.
-    fn go_current_goroutine(&self, system_stack: &[u8]) -> Option<i16>;
-    fn go_noted_goroutine(&self, c_call: &[u8]) -> Option<i16>;
-    fn go_saved_link(&self, more_stack: &[u8]) -> Option<i16>;
-}
-
-pub struct Executed {
-    pub bytes: u64,
-    pub flow: Flow,
-    /// For a jump, or a call that may not return: whether what follows is likely to be more of the same function.
-    pub may_go_on: bool,
-}
-
-/// The code to which a signal's handler returns.
-pub struct Trampoline {
-    pub code: &'static [u8],
-    /// For how much of it the saved registers lie at `context` from the stack pointer.
-    pub bytes: u64,
-    pub context: i32,
-}
-
-impl Trampoline {
-    pub const fn whole(code: &'static [u8], context: i32) -> Self {
-        Self { code, bytes: code.len() as u64, context }
-    }
-
-    pub fn rule(&self) -> Rule {
-        Rule::new(kind::SIGNAL, 0, self.context)
-    }
-}
-
-pub fn frames_of(cpu: Cpu) -> Box<dyn Frames> {
-    if cpu == Cpu::Aarch64 { Box::new(Aarch64) } else { Box::new(X86::new(cpu)) }
-}
 
 struct Tracer<'a> {
     elf: &'a Elf,
     cpu: Cpu,
     frames: Box<dyn Frames>,
     known: &'a Spans,
-    /// Paths still to follow. Functions' starts come first, so that no other path runs into them.
-    paths: VecDeque<(u64, State)>,
+    /// Functions' starts and their branches, which come first so that no other path runs into them.
+    paths: VecDeque<Path>,
+    after_calls: VecDeque<Path>,
     /// Code that only a jump table may lead to.
-    guesses: Vec<(u64, State)>,
-    found: BTreeMap<u64, Span>,
+    guesses: Vec<Path>,
+    stretches: Stretches,
+    found: BTreeMap<u64, Found>,
+}
+
+type Path = (u64, State, Stretch);
+
+struct Found {
+    span: Span,
+    depth: Option<i64>,
+    stretch: Stretch,
+}
+
+impl Found {
+    fn special(addresses: std::ops::Range<u64>, rule: Rule) -> Self {
+        Self { span: Span { addresses, rule }, depth: None, stretch: CERTAIN }
+    }
 }
 
 /// Rules for what `known` leaves out.
@@ -85,7 +54,9 @@ pub fn spans(elf: &Elf, object: &object::File, cpu: Cpu, known: &Spans) -> Vec<S
         frames: frames_of(cpu),
         known,
         paths: VecDeque::new(),
+        after_calls: VecDeque::new(),
         guesses: Vec::new(),
+        stretches: Stretches::new(),
         found: BTreeMap::new(),
     };
     // A library's entry point is often just the start of its code. That of the dynamic linker,
@@ -95,9 +66,11 @@ pub fn spans(elf: &Elf, object: &object::File, cpu: Cpu, known: &Spans) -> Vec<S
             .section(".dynstr")
             .is_none_or(|names| !contains(&names, b"libc.") && !contains(&names, b"LINUX_2."));
     if is_program && object.entry() != 0 {
-        tracer.paths.push_back((object.entry(), State::root(cpu)));
+        tracer.paths.push_back((object.entry(), State::root(cpu), CERTAIN));
     }
-    tracer.paths.extend(function_starts(elf, object, cpu).map(|start| (start, State::on_entry(cpu))));
+    tracer
+        .paths
+        .extend(function_starts(elf, object, cpu).map(|start| (start, State::on_entry(cpu), CERTAIN)));
     // These two searches touch each function, so they are kept to files that may hold libc.
     if elf.section(".dynstr").is_none_or(|names| names.len() <= 1 || contains(&names, b"makecontext")) {
         for Span { addresses, rule } in known.as_slice() {
@@ -105,18 +78,19 @@ pub fn spans(elf: &Elf, object: &object::File, cpu: Cpu, known: &Spans) -> Vec<S
             if tracer.frames.starts_with_syscall(code_at(elf, addresses.end))
                 && let Some(state) = State::with_rule(cpu, *rule)
             {
-                tracer.paths.push_back((addresses.end, state));
+                tracer.paths.push_back((addresses.end, state, CERTAIN));
             }
             if tracer.frames.ends_coroutine(code_at(elf, addresses.start)) {
                 let addresses = addresses.start.saturating_sub(1)..addresses.start;
-                tracer.found.insert(addresses.start, Span { addresses, rule: Rule::COROUTINE_ROOT });
+                tracer.found.insert(addresses.start, Found::special(addresses, Rule::COROUTINE_ROOT));
             }
         }
     }
     tracer.run();
     tracer.search_gaps();
     tracer.run();
-    tracer.found.into_values().collect()
+    let is_doubtful = tracer.stretches.judge();
+    tracer.found.into_values().filter(|found| !is_doubtful(found.stretch)).map(|found| found.span).collect()
 }
 
 fn contains(bytes: &[u8], part: &[u8]) -> bool {
@@ -153,18 +127,31 @@ fn function_starts(elf: &Elf, object: &object::File, cpu: Cpu) -> impl Iterator<
 
 impl Tracer<'_> {
     fn run(&mut self) {
-        while let Some((address, state)) = self.paths.pop_front().or_else(|| self.guesses.pop()) {
-            self.step(address, state);
+        while let Some(path) =
+            self.paths.pop_front().or_else(|| self.after_calls.pop_front()).or_else(|| self.guesses.pop())
+        {
+            self.step(path);
         }
     }
 
     fn is_open(&self, address: u64) -> bool {
         self.known.next_covered(address) != address
-            && self.found.range(..=address).next_back().is_none_or(|(_, span)| span.addresses.end <= address)
+            && self
+                .found
+                .range(..=address)
+                .next_back()
+                .is_none_or(|(_, found)| found.span.addresses.end <= address)
     }
 
-    fn step(&mut self, address: u64, mut state: State) {
+    fn step(&mut self, (address, mut state, stretch): Path) {
+        let (depth, entry_depth) = (state.stack_depth(), State::on_entry(self.cpu).stack_depth());
         if !self.is_open(address) {
+            // Running into the next function says only that the last call does not return.
+            if let Some(found) = self.found.get(&address).filter(|found| found.depth.and(depth).is_some())
+                && (found.depth == depth || found.depth != entry_depth)
+            {
+                self.stretches.meet(stretch, found.stretch, found.depth == depth);
+            }
             return;
         }
         let code = code_at(self.elf, address);
@@ -177,21 +164,19 @@ impl Tracer<'_> {
             return;
         };
         let next = address + bytes;
-        self.found.insert(address, Span { addresses: address..next, rule });
+        self.found.insert(address, Found { span: Span { addresses: address..next, rule }, depth, stretch });
         match flow {
-            Flow::Next => self.paths.push_back((next, state)),
-            Flow::Branch(target) => self.paths.extend([(next, state), (target, state)]),
-            Flow::Jump(target) => self.paths.push_back((target, state)),
-            Flow::Call(target) => {
-                target
-                    .into_iter()
-                    .for_each(|start| self.paths.push_front((start, State::on_entry(self.cpu))));
-                self.paths.extend(may_go_on.then_some((next, state)));
-            }
-            Flow::IndirectJump | Flow::Return | Flow::Stop => {}
+            Flow::Next => self.paths.push_back((next, state, stretch)),
+            Flow::Branch(target) => self.paths.extend([(next, state, stretch), (target, state, stretch)]),
+            Flow::Jump(target) => self.paths.push_back((target, state, stretch)),
+            Flow::Call(Some(start)) => self.paths.push_front((start, State::on_entry(self.cpu), CERTAIN)),
+            Flow::Return if depth.is_some() => self.stretches.meet(stretch, CERTAIN, depth == entry_depth),
+            Flow::Call(None) | Flow::IndirectJump | Flow::Return | Flow::Stop => {}
         }
-        if may_go_on && matches!(flow, Flow::Jump(_) | Flow::IndirectJump) {
-            self.guesses.push((next, state));
+        if may_go_on && matches!(flow, Flow::Call(_)) {
+            self.after_calls.push_back((next, state, self.stretches.following(stretch)));
+        } else if may_go_on && matches!(flow, Flow::Jump(_) | Flow::IndirectJump) {
+            self.guesses.push((next, state, self.stretches.following(stretch)));
         }
     }
 
@@ -199,9 +184,9 @@ impl Tracer<'_> {
         // Callers are looked up one byte before their return address.
         let start = Some(address.saturating_sub(1)).filter(|&before| self.is_open(before)).unwrap_or(address);
         let end = address + trampoline.bytes;
-        self.found.insert(start, Span { addresses: start..end, rule: trampoline.rule() });
+        self.found.insert(start, Found::special(start..end, trampoline.rule()));
         if trampoline.bytes < trampoline.code.len() as u64 {
-            self.paths.push_front((end, State::on_entry(self.cpu)));
+            self.paths.push_front((end, State::on_entry(self.cpu), CERTAIN));
         }
     }
 
@@ -218,7 +203,7 @@ impl Tracer<'_> {
                     let starts = returns
                         .map(|offset| gap + offset as u64)
                         .chain(self.frames.find_prologues(bytes, gap));
-                    self.paths.extend(starts.map(|start| (start, State::on_entry(self.cpu))));
+                    self.paths.extend(starts.map(|start| (start, State::on_entry(self.cpu), CERTAIN)));
                 }
             }
         }

@@ -5,12 +5,11 @@ use std::ops::Range;
 
 use profiler_common::rule::{Rule, Slot, kind};
 
-use super::code::{Frames, code_at, frames_of};
+use super::code::code_at;
 use super::spans::Span;
-use super::state::State;
 use crate::binary::Elf;
 use crate::binary::go::{GoFunction, GoTable};
-use crate::cpu::{Cpu, Flow};
+use crate::cpu::{Cpu, Flow, Frames, State, frames_of};
 
 struct Converter<'a> {
     elf: &'a Elf,
@@ -127,7 +126,7 @@ impl<'a> Converter<'a> {
                 .is_some_and(|last| last.flow == Flow::Return);
             let resumed = || self.special(kind::GO_SYSTEM_STACK, size, self.current_goroutine);
             let rule = match function.name {
-                _ if instruction.before.has_stack_pointer() => instruction.before.rule(),
+                _ if instruction.before.stack_depth().is_some() => instruction.before.rule(),
                 // These leave the goroutine for good.
                 b"runtime.mcall" | b"gogo" | b"runtime.gogo" => Rule::ROOT,
                 b"runtime.morestack" => match (self.frames.go_saved_link(code), self.current_goroutine) {
@@ -174,7 +173,7 @@ impl<'a> Converter<'a> {
                 continue;
             };
             let (end, flow) = (address + executed.bytes, executed.flow);
-            traced.insert(address, Traced { end, before, flow, switches: !alone.has_stack_pointer() });
+            traced.insert(address, Traced { end, before, flow, switches: alone.stack_depth().is_none() });
             // A call that reports an error does not return, so jumps are followed first.
             if matches!(flow, Flow::Next | Flow::Branch(_) | Flow::Call(_)) {
                 paths.insert(if matches!(flow, Flow::Call(_)) { 0 } else { paths.len() }, (end, after));

@@ -4,15 +4,14 @@ mod cfi;
 mod code;
 mod copy;
 mod go;
+mod sources;
 mod spans;
-mod state;
+mod stretches;
 mod table;
 mod v8;
 
 #[cfg(test)]
 mod tests;
 
-pub use self::code::{Executed, Frames, Trampoline};
 pub use self::copy::{StackCopy, rule_in};
-pub use self::state::State;
 pub use self::table::Table;

@@ -9,13 +9,13 @@ use object::Object;
 use profiler_common::rule::Rule;
 use profiler_common::table::{BLOCK_BITS, RULE_BITS, find_rule};
 
-use super::spans::Spans;
+use super::sources;
 use crate::binary::Elf;
 use crate::cpu;
 use crate::files::PrivateCache;
 
 /// Count up when the same file would give another table.
-const CACHE_KIND: &str = "unwind-3";
+const CACHE_KIND: &str = "unwind-4";
 /// A file with less code is quicker to convert than to look up.
 const MIN_CACHED_CODE_BYTES: u64 = 64 << 10;
 
@@ -55,7 +55,7 @@ impl Table {
         let stored = cached.unwrap_or_else(|| {
             // With a debug file, the table depends on more than the key says.
             let mut asked_for_debug = false;
-            let spans = Spans::of(elf, cpu, || {
+            let spans = sources::spans(elf, cpu, || {
                 asked_for_debug = true;
                 debug()
             });

@@ -107,7 +107,7 @@ fn steps_on_arm64_equal_those_of_framehop() {
 
 #[test]
 fn most_rules_from_instructions_equal_the_compilers() {
-    for (path, cpu, percent) in [(ARM64_LIBC, Cpu::Aarch64, 2), ("/usr/lib32/libc.so.6", Cpu::I386, 8)] {
+    for (path, cpu, percent) in [(ARM64_LIBC, Cpu::Aarch64, 0), ("/usr/lib32/libc.so.6", Cpu::I386, 0)] {
         let Some(path) = foreign(path) else { continue };
         let elf = Elf::open(&Root::Own, path).unwrap();
         let (table, object) = (Table::of(&elf, || None).unwrap(), elf.object().unwrap());

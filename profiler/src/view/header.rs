@@ -5,14 +5,14 @@ use std::io::{self, Write};
 use super::events::attributes;
 use super::records;
 use crate::perfdata::events::Event;
+use crate::perfdata::framing::kind;
 use crate::perfdata::reader::Metadata;
-use crate::perfdata::record::kind;
 use crate::replay::{Item, Replay};
+use crate::text::seconds;
 
 pub fn write_header(metadata: &Metadata, out: &mut dyn Write) -> io::Result<()> {
     let features = &metadata.features;
     let captured = metadata.modified.and_then(|time| jiff::Zoned::try_from(time).ok());
-    let seconds = |time: u64| format!("{}.{:06}", time / 1_000_000_000, time % 1_000_000_000 / 1000);
     let times = features.sample_times;
     let before_events = [
         ("captured on   ", captured.map(|time| time.strftime("%a %b %e %H:%M:%S %Y").to_string())),

@@ -2,8 +2,10 @@
 
 use std::io::{self, Write};
 
-use crate::perfdata::cursor::Cursor;
-use crate::perfdata::record::{FileId, HEADER_BYTES, Header, Mmap, Record, kind};
+use crate::cursor::Cursor;
+use crate::perfdata::file_id::FileId;
+use crate::perfdata::framing::{HEADER_BYTES, Header, kind};
+use crate::perfdata::record::{Mmap, Record};
 use crate::perfdata::sys::*;
 use crate::replay::{Item, Replay, Step};
 use crate::text::printable;

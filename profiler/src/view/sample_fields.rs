@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::script_fields::{Field, Fields};
 use crate::cpu;
-use crate::perfdata::cursor::Words;
+use crate::cursor::Words;
 use crate::perfdata::sample::{Branch, Sample};
 use crate::replay::{Replay, Step};
 use crate::symbols::{Naming, RecordedKernel, SiteId};

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use crate::analysis::scheduling::{Latency, Run, Waker};
 use crate::machine::Machine;
 use crate::replay::Replay;
-use crate::text::share;
+use crate::text::{seconds, share};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Key {
@@ -20,10 +20,6 @@ pub enum Key {
 
 fn milliseconds(nanoseconds: u64) -> f64 {
     nanoseconds as f64 / 1e6
-}
-
-fn seconds(nanoseconds: u64) -> String {
-    format!("{}.{:06}", nanoseconds / 1_000_000_000, nanoseconds % 1_000_000_000 / 1000)
 }
 
 fn waker_name(waker: Waker, machine: &Machine) -> String {

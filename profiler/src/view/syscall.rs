@@ -43,7 +43,7 @@ impl Decoder {
             || records().take(if signature.name.starts_with("execve") { entry.iter().count() } else { 2 });
         let registers = records().find_map(|(format, raw)| {
             let bytes = format.field("args")?.bytes(raw, format.swapped)?;
-            Some(crate::perfdata::cursor::Cursor::new(bytes, format.swapped).words(6)?.iter().collect())
+            Some(crate::cursor::Cursor::new(bytes, format.swapped).words(6)?.iter().collect())
         });
         let text = |name: &&str| {
             records().find_map(|(format, raw)| match format.value_of(name, raw)? {

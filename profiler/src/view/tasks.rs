@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use crate::machine::{AddressSpace, CommId};
-use crate::perfdata::record::{FileId, KERNEL_PID, Record};
+use crate::perfdata::file_id::FileId;
+use crate::perfdata::record::{KERNEL_PID, Record};
 use crate::replay::{Replay, Step};
 use crate::text::printable;
 

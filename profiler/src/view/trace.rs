@@ -11,12 +11,11 @@ use crate::analysis::{Hit, StackId, StackList};
 use crate::machine::Machine;
 use crate::perfdata::record::Record;
 use crate::perfdata::sys::PERF_SAMPLE_CALLCHAIN;
-use crate::probe::DURATION_FIELD;
 use crate::replay::{Item, Replay};
 use crate::symbols::Naming;
 use crate::text::json_text;
 use crate::tracepoint::syscalls::{self, ENTRY_EVENT, EXIT_EVENT, Signatures};
-use crate::tracepoint::{Format, IP_FIELD, Value};
+use crate::tracepoint::{DURATION_FIELD, Format, IP_FIELD, Value};
 
 /// Where a call's result stands, counted from its name.
 const RESULT_COLUMN: usize = 70;

@@ -6,8 +6,7 @@ use profiler_common::cpu::aarch64::SIGNAL_CONTEXT;
 use profiler_common::cpu::aarch64::register::SP;
 
 use super::decode::{BTI_C, BYTES, Effect, NOP, PACIASP, Word, operands, words};
-use crate::cpu::Flow;
-use crate::unwind::{Executed, Frames, State, Trampoline};
+use crate::cpu::{Executed, Flow, Frames, State, Trampoline};
 
 pub struct Aarch64;
 

@@ -7,8 +7,7 @@ use profiler_common::cpu::x86_64::register::{FP, SP};
 use profiler_common::cpu::{i386, x86_64};
 
 use super::{decoder, dwarf_number, flow, writes};
-use crate::cpu::{Cpu, Flow};
-use crate::unwind::{Executed, Frames, State, Trampoline};
+use crate::cpu::{Cpu, Executed, Flow, Frames, State, Trampoline};
 
 pub const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 

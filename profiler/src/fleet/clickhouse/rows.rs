@@ -1,6 +1,6 @@
 //! ClickHouse's RowBinary format, in which every string has its length: no text needs escaping.
 
-use crate::perfdata::cursor::{Cursor, Put};
+use crate::cursor::{Cursor, Put};
 
 /// A type of column.
 pub trait Value: Sized {

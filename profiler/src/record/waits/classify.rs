@@ -2,7 +2,7 @@
 
 use profiler_common::ring::{Detail, futex, syscall};
 
-use super::Actor;
+use super::wait::Actor;
 use crate::capture::LockTracing;
 use crate::locks::{self, Known, Role};
 use crate::machine::ImageKind;

@@ -10,8 +10,9 @@ use profiler_common::ring::{Detail, wake};
 use profiler_common::step::End;
 
 use super::classify::Functions;
-use crate::perfdata::record::Origin;
-use crate::record::stream::{Stack, Stream};
+use crate::perfdata::framing::Origin;
+use crate::record::stack::Stack;
+use crate::record::stream::Stream;
 
 /// Past this many, the stacks that no open wait has are forgotten.
 const MAX_STACKS: usize = 1 << 16;

@@ -5,12 +5,14 @@ use std::cell::OnceCell;
 use hashbrown::HashMap;
 use profiler_common::ring::contention;
 
-use super::Actor;
 use super::classify::Place;
+use super::wait::Actor;
 use crate::capture::{cgroup_names, snapshot};
 use crate::locks::kernel_type;
 use crate::perfdata::extension::Extension;
-use crate::perfdata::record::{FileId, KERNEL_PID, Origin, Record};
+use crate::perfdata::file_id::FileId;
+use crate::perfdata::framing::Origin;
+use crate::perfdata::record::{KERNEL_PID, Record};
 use crate::record::stream::Stream;
 use crate::symbols::{Kallsyms, demangle};
 

@@ -14,14 +14,14 @@ use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
 use profiler_common::ring::{contention, syscall, wake};
 
-use super::Actor;
 use super::classify::{self, Class, Place};
 use super::lock_names::LockNames;
 use super::sums::Sums;
+use super::wait::Actor;
 use crate::capture::LockTracing;
 use crate::locks::GIL;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::payload::WaitPayload;
-use crate::perfdata::record::Origin;
 use crate::record::stream::Stream;
 
 /// An agent forgets the locks that it has met when they are more than this.

@@ -6,36 +6,25 @@ mod lock_names;
 mod locks;
 mod scheduling;
 mod sums;
+mod wait;
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 use profiler_common::ring::{self, Detail, Mark, TASK_DEAD, event, kind, wake};
 
-use self::known_stacks::{KnownStack, KnownStacks};
+use self::known_stacks::KnownStacks;
 use self::locks::Locks;
 use self::scheduling::Scheduling;
 use self::sums::Sums;
+use self::wait::{Actor, Wait};
 use super::plan::Plan;
-use super::stream::{Stack, Stream};
+use super::stack::Stack;
+use super::stream::Stream;
 use crate::capture::{Tracing, snapshot};
+use crate::perfdata::framing::Origin;
 use crate::perfdata::payload::WaitPayload;
-use crate::perfdata::record::{Origin, Record};
-
-/// A thread, and where it was.
-#[derive(Clone)]
-struct Actor {
-    origin: Origin,
-    stack: Rc<KnownStack>,
-    detail: Detail,
-}
-
-/// A thread that is off the CPU.
-struct Wait {
-    thread: Actor,
-    is_blocked: bool,
-}
+use crate::perfdata::record::Record;
 
 #[derive(Default)]
 struct Thread {
@@ -59,13 +48,6 @@ pub struct Waits {
     stacks: KnownStacks,
     sums: Sums,
     skipped_until: u64,
-}
-
-impl Actor {
-    /// A wake-up from an interrupt has a cause in the kernel, and no thread behind it.
-    fn is_interrupt(&self) -> bool {
-        self.detail.flags == wake::INTERRUPT
-    }
 }
 
 impl Waits {

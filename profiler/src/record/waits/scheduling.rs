@@ -1,12 +1,15 @@
 //! Writes a sample for each stretch that a thread runs: how long it had waited, and who woke it.
 
 use hashbrown::HashMap;
+use profiler_common::ring::TASK_DEAD;
 
-use super::{Actor, TASK_DEAD, Wait};
+use super::wait::{Actor, Wait};
+use crate::perfdata::framing::Origin;
 use crate::perfdata::payload::SwitchPayload;
-use crate::perfdata::record::{Origin, Task};
+use crate::perfdata::record::Task;
 use crate::perfdata::sample::Sample;
-use crate::record::stream::{Stack, Stream};
+use crate::record::stack::Stack;
+use crate::record::stream::Stream;
 
 #[derive(Default)]
 pub struct Scheduling {

@@ -6,13 +6,14 @@ use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use profiler_common::step::End;
 
-use super::Actor;
 use super::known_stacks::KnownStack;
+use super::wait::Actor;
 use crate::locks::bucket;
+use crate::perfdata::framing::Origin;
 use crate::perfdata::payload::WaitPayload;
-use crate::perfdata::record::Origin;
 use crate::perfdata::sample::Sample;
-use crate::record::stream::{Stack, Stream};
+use crate::record::stack::Stack;
+use crate::record::stream::Stream;
 
 /// A wait this long keeps a sample of its own, at the time that it ended.
 const LONG_NS: u64 = 10_000_000;

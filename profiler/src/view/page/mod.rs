@@ -4,10 +4,8 @@ mod pack;
 
 use std::io::{self, Write};
 
-use serde::Serialize;
-
 use self::pack::Resolution;
-use crate::analysis::named::NamedProfile;
+pub use self::pack::{Choice, Page};
 
 macro_rules! source {
     ($name:literal) => {
@@ -38,26 +36,6 @@ const RESOLUTIONS: [Resolution; 6] = [
     Resolution { steps: 20, min_share: 1e-3 },
     Resolution { steps: 1, min_share: 1e-2 },
 ];
-
-/// One entry of the page's event picker.
-#[derive(Serialize)]
-pub struct Choice {
-    pub label: String,
-    /// The series that gives frames their widths.
-    pub series: usize,
-    /// In a differential graph, the series before and after. Their difference gives the colours.
-    pub compared: Option<[usize; 2]>,
-}
-
-pub struct Page<'a> {
-    pub profile: &'a NamedProfile,
-    pub title: &'a str,
-    pub choices: Vec<Choice>,
-    /// The one that is shown at first.
-    pub chosen: usize,
-    /// What was lost or cut while recording.
-    pub notes: Vec<String>,
-}
 
 impl Page<'_> {
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {

@@ -16,9 +16,9 @@ use flate2::Compression;
 use flate2::write::DeflateEncoder;
 use prost::encoding::encode_varint;
 use rayon::prelude::*;
+use serde::Serialize;
 use serde_json::json;
 
-use super::Page;
 use crate::analysis::Weight;
 use crate::analysis::comparison::{STANDARD_ERRORS, Whole};
 use crate::analysis::named::{NamedProfile, Series};
@@ -221,4 +221,24 @@ fn head(page: &Page, used_frames: &[u32], clock: &Clock, note: Option<&str>) -> 
         "stepNanoseconds": clock.step,
         "standardErrors": STANDARD_ERRORS,
     })
+}
+
+/// One entry of the page's event picker.
+#[derive(Serialize)]
+pub struct Choice {
+    pub label: String,
+    /// The series that gives frames their widths.
+    pub series: usize,
+    /// In a differential graph, the series before and after. Their difference gives the colours.
+    pub compared: Option<[usize; 2]>,
+}
+
+pub struct Page<'a> {
+    pub profile: &'a NamedProfile,
+    pub title: &'a str,
+    pub choices: Vec<Choice>,
+    /// The one that is shown at first.
+    pub chosen: usize,
+    /// What was lost or cut while recording.
+    pub notes: Vec<String>,
 }

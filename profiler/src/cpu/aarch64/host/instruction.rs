@@ -4,10 +4,9 @@ use profiler_common::cpu::aarch64::PT_REGS_FLAGS;
 use profiler_common::cpu::aarch64::register::{GOROUTINE, IP, LR};
 use profiler_common::fetch::operator;
 
-use crate::cpu::Flow;
 use crate::cpu::aarch64::decode::{BYTES, Effect, NOP, Transfer, Word, ZERO, operands, words};
-use crate::fetch::Expr;
-use crate::probe::Prologue;
+use crate::cpu::{Flow, Prologue};
+use crate::expr::Expr;
 
 /// An exclusive load is never further than this from its store.
 const MAX_EXCLUSIVE_BYTES: u64 = 128;

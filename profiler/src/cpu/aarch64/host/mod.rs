@@ -7,7 +7,7 @@ use profiler_common::cpu::aarch64::register::LR;
 
 pub use self::instruction::{Instruction, addresses_in, decode, go_stack_check, is_switch};
 pub use self::operands::{operand, register};
-use crate::fetch::Expr;
+use crate::expr::Expr;
 
 pub const NAME: &str = "arm64";
 pub const COMPAT_NAME: &str = "arm";

@@ -3,8 +3,8 @@
 use profiler_common::cpu::aarch64::register::{FP, LR, SP};
 use profiler_common::fetch::operator;
 
-use crate::fetch::Expr;
-use crate::probe::Operand;
+use crate::cpu::Operand;
+use crate::expr::Expr;
 use crate::text::parse_integer;
 
 /// A register by any of its names, such as `x0`, `w0` or `lr`, at the instruction at `address`.

@@ -9,9 +9,8 @@ use profiler_common::fetch::operator;
 
 use super::prologue::Follower;
 use crate::cpu::x86::{decoder, dwarf_number, flow, writes};
-use crate::cpu::{Cpu, Flow};
-use crate::fetch::Expr;
-use crate::probe::Prologue;
+use crate::cpu::{Cpu, Flow, Prologue};
+use crate::expr::Expr;
 
 #[derive(Clone, Copy)]
 pub struct Instruction(iced_x86::Instruction);

@@ -8,7 +8,7 @@ use profiler_common::cpu::x86_64::register::SP;
 
 pub use self::instruction::{Instruction, addresses_in, decode, go_stack_check, is_switch};
 pub use self::operands::{operand, register};
-use crate::fetch::Expr;
+use crate::expr::Expr;
 
 pub const NAME: &str = "x86-64";
 pub const COMPAT_NAME: &str = "i386";

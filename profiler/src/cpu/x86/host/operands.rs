@@ -2,8 +2,8 @@
 
 use profiler_common::fetch::operator;
 
-use crate::fetch::Expr;
-use crate::probe::Operand;
+use crate::cpu::Operand;
+use crate::expr::Expr;
 use crate::text::parse_integer;
 
 /// A register by any of its names, such as `di`, `edi` or `r8d`, at the instruction at `address`.

@@ -3,9 +3,9 @@
 use iced_x86::{Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use profiler_common::fetch::operator;
 
+use crate::cpu::Prologue;
 use crate::cpu::x86::{dwarf_number, writes};
-use crate::fetch::Expr;
-use crate::probe::Prologue;
+use crate::expr::Expr;
 
 pub struct Follower<'a>(pub &'a mut Prologue);
 

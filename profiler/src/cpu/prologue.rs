@@ -3,9 +3,7 @@
 
 use profiler_common::cpu::native::register::{IP, SP};
 
-use super::code::Code;
-use crate::cpu::Flow;
-use crate::fetch::Expr;
+use crate::expr::Expr;
 
 /// The machine after a prologue, in terms of the machine before it. `None` is what cannot be told.
 pub struct Prologue {
@@ -15,17 +13,11 @@ pub struct Prologue {
 }
 
 impl Prologue {
-    /// `None` if it branches, calls, or writes outside its frame.
-    pub fn follow(code: &Code, entry: u64, end: u64) -> Option<Self> {
-        let mut prologue = Self {
+    pub fn empty() -> Self {
+        Self {
             registers: std::array::from_fn(|number| Some(Expr::Register(number as u8))),
             stores: Vec::new(),
-        };
-        for instruction in code.from(entry)?.iter().take_while(|instruction| instruction.ip() < end) {
-            (instruction.flow() == Flow::Next).then_some(())?;
-            instruction.follow(&mut prologue)?;
         }
-        Some(prologue)
     }
 
     /// What a value after the prologue is before it.

@@ -50,8 +50,9 @@ impl State {
         (state.rule() == rule).then_some(state)
     }
 
-    pub fn has_stack_pointer(&self) -> bool {
-        self.from_sp.is_some()
+    /// The CFA less the stack pointer.
+    pub fn stack_depth(&self) -> Option<i64> {
+        self.from_sp
     }
 
     pub fn has_frame_pointer(&self) -> bool {

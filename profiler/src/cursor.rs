@@ -63,7 +63,7 @@ impl<'a> Cursor<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Words<'a> {
     words: &'a [[u8; 8]],
-    pub(super) swapped: bool,
+    pub swapped: bool,
 }
 
 impl<'a> Words<'a> {
@@ -116,12 +116,9 @@ impl Put for Vec<u8> {
         self.put((text.len() + 1).next_multiple_of(8) as u32).put_padded_string(text)
     }
 
-    fn put_varint(&mut self, mut number: u64) -> &mut Self {
-        while number >= 0x80 {
-            self.push(number as u8 | 0x80);
-            number >>= 7;
-        }
-        self.put(number as u8)
+    fn put_varint(&mut self, number: u64) -> &mut Self {
+        prost::encoding::encode_varint(number, self);
+        self
     }
 
     #[inline]
