@@ -118,9 +118,10 @@ fn assert_same_as_llvm(
         ours.split_terminator("\n\n").map(parse_ours).zip(theirs.split_terminator("\n\n").map(parse_theirs));
     let (mut compared, mut with_inlining, mut differences) = (0, 0, Vec::new());
     for ((start, address), (ours, mut theirs)) in chosen.iter().zip(pairs) {
-        // Where several symbols name one function, either is right.
+        // Where several symbols name one function, either is right. A local label in assembly is no function.
         let (outer, their_outer) = (ours.last().unwrap(), theirs.last_mut().unwrap());
-        if [&outer.0, &their_outer.0].iter().all(|name| aliases[start].contains(name.as_str())) {
+        let is_alias = |name: &str| aliases[start].contains(name);
+        if is_alias(&outer.0) && (is_alias(&their_outer.0) || their_outer.0.starts_with('.')) {
             their_outer.0.clone_from(&outer.0);
         }
         (compared, with_inlining) = (compared + 1, with_inlining + usize::from(ours.len() > 1));

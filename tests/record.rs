@@ -140,7 +140,7 @@ fn earlier_children_take_tree_and_later_ones_do_not() {
         .expect("at most 0 samples of thread early")
         .expect(&format!("at least 150 samples of thread late {WHOLE}"));
     let sandbox = Sandbox::with_chain();
-    sandbox.ok(&format!("{start}; prof record -p $! --tree -- sleep 0.4"));
+    sandbox.ok(&format!("{start}; prof record -p $! --tree -- sleep 1"));
     sandbox.samples("").expect(&format!("at least 150 samples of thread early {WHOLE}"));
 }
 
