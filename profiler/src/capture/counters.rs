@@ -7,10 +7,11 @@ use anyhow::{Context, Result};
 use hashbrown::HashSet;
 
 use super::bpf::{BpfOptions, Sampler, explain_bpf};
+use super::descriptors;
 use super::event::EventSpec;
 use super::event_syntax::TOOL_KIND;
 use super::hooks::{Hooks, open_probe};
-use super::perf_event::{self, PerfEvent, Scope};
+use super::perf_event::{PerfEvent, Scope};
 use super::refusal::explain;
 use super::sysfs::Sysfs;
 use super::target::Target;
@@ -81,7 +82,7 @@ impl Counter {
 
 impl Counters {
     pub fn new(mut specs: Vec<EventSpec>, target: Target, split: Split) -> Result<Self> {
-        perf_event::allow_many();
+        descriptors::allow_many();
         let target = target.checked()?;
         specs.iter_mut().for_each(EventSpec::leave_tracepoint_to_kernel);
         let mut hooks = Hooks::new(&specs, true)?;
@@ -132,6 +133,7 @@ impl Counters {
                 None => return self.open_on_cpus(&cpus),
             };
             for &tid in &threads {
+                descriptors::make_room();
                 let name = || {
                     printable(std::fs::read(format!("/proc/{tid}/comm")).unwrap_or_default().trim_ascii_end())
                         .into_owned()

@@ -8,6 +8,7 @@ pub mod catalog;
 pub mod checks;
 pub mod command;
 pub mod counters;
+mod descriptors;
 mod event;
 mod event_names;
 mod event_syntax;

@@ -1,12 +1,11 @@
 //! `perf_event_open`, and what can be done with its descriptor.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use perf_event_open_sys::ioctls;
-use rustix::process::{Resource, Rlimit};
 
+use super::descriptors::Descriptor;
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::sys::*;
 
@@ -19,7 +18,7 @@ pub enum Scope<'a> {
     Everything,
 }
 
-pub struct PerfEvent(File);
+pub struct PerfEvent(Descriptor);
 
 impl AsFd for PerfEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
@@ -55,7 +54,7 @@ impl PerfEvent {
             Scope::Everything => (-1, 0),
         };
         let (cpu, leader) =
-            (cpu.map_or(-1, u32::cast_signed), leader.map_or(-1, |leader| leader.0.as_raw_fd()));
+            (cpu.map_or(-1, u32::cast_signed), leader.map_or(-1, |leader| leader.as_fd().as_raw_fd()));
         // SAFETY: the kernel reads `attr.size` bytes, and returns a descriptor that nobody else owns.
         unsafe {
             let flags = libc::c_ulong::from(flags | PERF_FLAG_FD_CLOEXEC);
@@ -66,7 +65,7 @@ impl PerfEvent {
                 leader,
                 flags,
             ))?;
-            Ok(Self(File::from_raw_fd(fd)))
+            Ok(Self(Descriptor::new(OwnedFd::from_raw_fd(fd), matches!(scope, Scope::Thread(1..)))))
         }
     }
 
@@ -74,50 +73,49 @@ impl PerfEvent {
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
         let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
         // SAFETY: the request takes a number.
-        checked(unsafe { request(self.0.as_raw_fd(), 0) }).map(drop)
+        self.0.with(move |own| checked(unsafe { request(own.as_raw_fd(), 0) })).map(drop)
     }
 
     pub fn set_period(&self, period: u64) -> io::Result<()> {
         // SAFETY: the request reads one `u64`.
-        checked(unsafe { libc::ioctl(self.0.as_raw_fd(), PERIOD as _, &raw const period) }).map(drop)
+        self.0
+            .with(move |own| checked(unsafe { libc::ioctl(own.as_raw_fd(), PERIOD as _, &raw const period) }))
+            .map(drop)
     }
 
     /// Sends its records to the ring of another event on the same CPU.
     pub fn redirect(&self, ring: BorrowedFd) -> io::Result<()> {
         // SAFETY: the request takes a number.
-        checked(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), ring.as_raw_fd()) }).map(drop)
+        checked(unsafe { ioctls::SET_OUTPUT(self.as_fd().as_raw_fd(), ring.as_raw_fd()) }).map(drop)
     }
 
     pub fn run_on_overflow(&self, program: BorrowedFd) -> io::Result<()> {
         // SAFETY: the request takes a number.
-        checked(unsafe { ioctls::SET_BPF(self.0.as_raw_fd(), program.as_raw_fd().cast_unsigned()) }).map(drop)
+        checked(unsafe { ioctls::SET_BPF(self.as_fd().as_raw_fd(), program.as_raw_fd().cast_unsigned()) })
+            .map(drop)
     }
 
     pub fn id(&self) -> io::Result<u64> {
-        let mut id = 0;
-        // SAFETY: the request writes one `u64`.
-        checked(unsafe { ioctls::ID(self.0.as_raw_fd(), &raw mut id) }).map(|_| id)
+        self.0.with(|own| {
+            let mut id = 0;
+            // SAFETY: the request writes one `u64`.
+            checked(unsafe { ioctls::ID(own.as_raw_fd(), &raw mut id) }).map(|_| id)
+        })
     }
 
     pub fn set_filter(&self, filter: &str) -> io::Result<()> {
         let filter = std::ffi::CString::new(filter)?;
         // SAFETY: the request reads a string.
-        checked(unsafe { ioctls::SET_FILTER(self.0.as_raw_fd(), filter.as_ptr().cast_mut()) }).map(drop)
+        checked(unsafe { ioctls::SET_FILTER(self.as_fd().as_raw_fd(), filter.as_ptr().cast_mut()) }).map(drop)
     }
 
     /// Its count, with those of the events that were inherited from it, and what its `read_format` adds.
     pub fn read_words(&self) -> [u64; 3] {
-        let mut words = [0; 3];
-        // Only an event that could not be scheduled fails, and it has counted nothing.
-        let _ = (&self.0).read(bytemuck::bytes_of_mut(&mut words));
-        words
+        self.0.with(|own| {
+            let mut words = [0; 3];
+            // Only an event that could not be scheduled fails, and it has counted nothing.
+            let _ = rustix::io::read(own, bytemuck::bytes_of_mut(&mut words));
+            words
+        })
     }
-}
-
-/// Raises the limit on descriptors. If this fails, so will opening too many events, and that error names the limit.
-pub fn allow_many() {
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    let raise = |most| rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-    // Root may pass the hard limit too. The kernel's own is at least this, unless it has been lowered.
-    let _ = raise(limit.maximum.max(Some(1 << 20))).or_else(|_| raise(limit.maximum));
 }

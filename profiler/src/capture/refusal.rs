@@ -46,8 +46,7 @@ pub(super) fn explain(error: &io::Error, attr: &Attr) -> anyhow::Error {
     }
 }
 
-pub(super) const OUT_OF_DESCRIPTORS: &str =
-    "prof is out of descriptors: raise `ulimit -n`. With -p, -t and -u, it takes two for each thread and CPU";
+pub(super) const OUT_OF_DESCRIPTORS: &str = "prof is out of descriptors: raise `ulimit -n`";
 
 pub(super) fn explain_refusal() -> anyhow::Error {
     if rustix::process::geteuid().is_root() {

@@ -1,6 +1,6 @@
 //! From the events and rates that the user asked for, to the events to open.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::catalog::Probes;
 use super::event::{CallGraph, EventSpec, Rate};

@@ -11,7 +11,7 @@ use super::attrs::{fit_to_kernel, sampling_attr, side_band_attr};
 use super::bpf::{BpfOptions, Loss, Sampler, explain_bpf};
 use super::event::{CallGraph, EventSpec};
 use super::hooks::Hooks;
-use super::perf_event::{self, PerfEvent, Scope};
+use super::perf_event::{PerfEvent, Scope};
 use super::places::Places;
 use super::refusal::{OUT_OF_DESCRIPTORS, explain};
 use super::ring::Rings;
@@ -20,7 +20,7 @@ use super::tables::KernelTables;
 use super::target::{Target, TargetThread};
 use super::threads::Threads;
 use super::tracing::Tracing;
-use super::{kernel, sleeper, snapshot};
+use super::{descriptors, kernel, sleeper, snapshot};
 use crate::perfdata::attr::flag;
 use crate::perfdata::events::{Event, Events};
 use crate::perfdata::framing::Origin;
@@ -32,12 +32,12 @@ const ALL_RINGS_BYTES: usize = 32 << 20;
 const RING_BYTES: std::ops::RangeInclusive<usize> = 512 << 10..=4 << 20;
 /// Unwound stacks need less room than copies.
 const BPF_RING_BYTES: usize = 1 << 20;
+const FREQUENT_HZ: u64 = 10_000;
 const SIDE_BAND_RING_BYTES: usize = 512 << 10;
 /// The least for a frugal session, which leaves room for a few copies.
 const SMALL_RING_BYTES: usize = 128 << 10;
 /// How often to look for threads that were born while the others were being attached.
 const ATTACH_ROUNDS: usize = 10;
-const SPARE_DESCRIPTORS: usize = 32;
 
 /// Where a record in a [`Batch`] came from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -128,7 +128,7 @@ impl Session {
         } = options;
         let target = target.checked()?;
         let command_pid = command_pid.filter(|_| target.is_empty());
-        perf_event::allow_many();
+        descriptors::allow_many();
         let cpus = Sysfs::get().cpus("present");
         let share = (ALL_RINGS_BYTES / cpus.len().max(1).next_power_of_two())
             .clamp(*RING_BYTES.start(), *RING_BYTES.end());
@@ -149,9 +149,13 @@ impl Session {
         let mut hooks = Hooks::new(&specs, false)?;
         let traces = tracing != Tracing::Nothing;
         let is_sampled_by_bpf = |spec: &EventSpec| unwinds(spec) && spec.traced.is_none();
+        // Until a program's tables are loaded, each of its samples takes pages of the ring.
+        let is_frequent = |EventSpec { attr, .. }: &EventSpec| {
+            if attr.has(flag::FREQ) { attr.sample_period > FREQUENT_HZ } else { attr.sample_period == 1 }
+        };
         let options = BpfOptions {
             cpus: &cpus,
-            ring_bytes: ring_bytes.unwrap_or(if traces || hooks.is_some() {
+            ring_bytes: ring_bytes.unwrap_or(if traces || hooks.is_some() || specs.iter().any(is_frequent) {
                 (4 * share).min(frugal_share.max(BPF_RING_BYTES))
             } else {
                 share.min(BPF_RING_BYTES)
@@ -182,15 +186,17 @@ impl Session {
         let uses_bpf =
             |spec: &EventSpec| sampler.is_some() && (is_sampled_by_bpf(spec) || !spec.hooks().is_empty());
 
-        let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES.min(frugal_share), |bytes| {
-            frugality.map_or(1, |_| bytes / 4)
-        })?;
         let all_use_bpf = specs.iter().all(uses_bpf);
         let samples = if all_use_bpf {
             Rings::default()
         } else {
+            // Where locked memory is short, these must leave some for the side band.
+            let _left = Rings::open(&cpus, SMALL_RING_BYTES, |bytes| bytes)?;
             Rings::open(&cpus, ring_bytes.unwrap_or(share), |bytes| bytes / 4)?
         };
+        let side_band = Rings::open(&cpus, SIDE_BAND_RING_BYTES.min(frugal_share), |bytes| {
+            frugality.map_or(1, |_| bytes / 4)
+        })?;
         if !all_use_bpf && samples.bytes < ring_bytes.unwrap_or(share).min(*RING_BYTES.start() / 2) {
             notes.push(format!(
                 "there is locked memory only for rings of {} KiB, so deep stacks are cut: raise `ulimit -l`",
@@ -324,9 +330,6 @@ impl Session {
     }
 
     fn attach_threads(&mut self) -> Result<()> {
-        // The events must leave some for reading files, and for watching the rings.
-        let spares = SPARE_DESCRIPTORS + self.wakers().count();
-        let _spares: Vec<_> = (0..spares).flat_map(|_| std::fs::File::open("/")).collect();
         let (mut covered, mut attached) = (HashSet::new(), false);
         for round in 0..ATTACH_ROUNDS {
             let mut threads = self.target.threads();
@@ -347,6 +350,7 @@ impl Session {
                 break;
             }
             for thread in threads {
+                descriptors::make_room();
                 match self.attach(Scope::Thread(thread.tid), thread.is_sampled) {
                     // Some of a user's processes, such as ssh-agent, forbid this.
                     Err(error)

@@ -107,7 +107,7 @@ fn steps_on_arm64_equal_those_of_framehop() {
 
 #[test]
 fn most_rules_from_instructions_equal_the_compilers() {
-    for (path, cpu, percent) in [(ARM64_LIBC, Cpu::Aarch64, 0), ("/usr/lib32/libc.so.6", Cpu::I386, 0)] {
+    for (path, cpu) in [(ARM64_LIBC, Cpu::Aarch64), ("/usr/lib32/libc.so.6", Cpu::I386)] {
         let Some(path) = foreign(path) else { continue };
         let elf = Elf::open(&Root::Own, path).unwrap();
         let (table, object) = (Table::of(&elf, || None).unwrap(), elf.object().unwrap());
@@ -129,8 +129,8 @@ fn most_rules_from_instructions_equal_the_compilers() {
                 *if ours == theirs { &mut same } else { &mut other } += 1;
             }
         }
-        // Without symbols, following code can go wrong after a call that does not return or pops its arguments.
-        assert!(same > 20_000 && 100 * other < percent * same, "{same} agree and {other} do not in {path:?}");
+        // Some functions switch stacks, and some rules of hand-written code are wrong themselves.
+        assert!(same > 20_000 && 200 * other < same, "{same} agree and {other} do not in {path:?}");
     }
 }
 
