@@ -11,6 +11,7 @@ mod cases;
 mod chroot;
 mod diff;
 mod errors;
+mod examples;
 mod exports;
 mod fleet;
 mod go;

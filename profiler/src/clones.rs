@@ -1,7 +1,5 @@
 //! What compilers append to the names of a function's variants and pieces.
 
-use rayon::prelude::*;
-
 /// What compilers append to the name of a function's variant.
 const CLONES: [&str; 10] = [
     ".clone",

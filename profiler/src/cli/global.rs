@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use clap::{ArgAction, Args, FromArgMatches};
+use clap::{ArgAction, Args};
 
 use crate::binary::build_id_cache::BuildIdCache;
 

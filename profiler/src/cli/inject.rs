@@ -14,7 +14,7 @@ use crate::record::Output;
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  prof inject --unwind -i perf.data -o small.data\n  perf record -o - ./app | prof inject -b | prof report -i -"
+    after_help = "Examples:\n  perf record --call-graph dwarf ./app; prof inject --unwind -o small.data\n  perf record -o - ./app | prof inject -b | prof report -i -"
 )]
 #[command(group(ArgGroup::new("ids").args(["build_ids", "buildid_all", "mmap2_buildids", "mmap2_buildid_all"])))]
 pub struct Inject {

@@ -29,7 +29,7 @@ const DETAILED_EVENTS: [&str; 3] = [
 
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  prof stat -- make\n  prof stat -I1000 -e 'probe_app:*' -p 1234\n  prof stat --exec ./app -e find_by_name -- ./app"
+    after_help = "Examples:\n  prof stat -- make\n  prof stat -I1000 -e 'sched:*' -p 1234\n  prof stat --exec ./app -e find_by_name -- ./app"
 )]
 pub struct Stat {
     #[command(flatten)]

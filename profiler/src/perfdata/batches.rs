@@ -1,6 +1,5 @@
 //! Hands the batches of a reader on a thread of its own to their consumer.
 
-use std::io::Read;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, SyncSender, TryRecvError, channel, sync_channel};
 use std::thread::JoinHandle;
 use std::time::Duration;

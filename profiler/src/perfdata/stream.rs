@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Take};
-use std::os::unix::fs::MetadataExt;
 
 use anyhow::Result;
 use zstd::stream::raw::{Decoder, Operation};

@@ -1,7 +1,6 @@
 //! What `prof probe` shows before anything is defined: functions, lines and variables, in perf's layout.
 
 use std::fmt::Write;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};

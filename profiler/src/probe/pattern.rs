@@ -1,6 +1,5 @@
 //! Matches the name that the user typed against those of functions.
 
-use rayon::prelude::*;
 use wildmatch::WildMatch;
 
 use crate::clones::without_suffixes;

@@ -2,7 +2,6 @@
 
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
-use rayon::prelude::*;
 
 use crate::binary::Unavailable;
 use crate::machine::ImageId;

@@ -1,6 +1,7 @@
 //! Measures prof beside perf, and prints the table of docs/performance.md.
 
 mod agent;
+mod commands;
 mod files;
 mod fleet;
 mod measure;
@@ -40,6 +41,7 @@ const SECTIONS: &[(&str, Section)] = &[
     ("large-file", reading::large_file),
     ("large-dwarf", reading::large_dwarf),
     ("files", files::files),
+    ("commands", commands::commands),
     ("terminal", terminal::terminal),
     ("agent", agent::cost),
     ("fleet", fleet::sizes),
