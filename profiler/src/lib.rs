@@ -46,3 +46,29 @@ fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
     proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
 }
+
+#[test]
+fn imports_follow_the_table_of_the_architecture() {
+    fn sources(path: &std::path::Path) -> String {
+        let Ok(folder) = path.read_dir() else {
+            return std::fs::read_to_string(path.with_extension("rs")).unwrap_or_default();
+        };
+        folder.map(|entry| sources(&entry.unwrap().path())).collect()
+    }
+    let rows = include_str!("../../docs/architecture.md").split("| Module |").nth(1).unwrap().lines().skip(2);
+    let mut above = vec!["seeded"];
+    for row in rows.map_while(|row| row.split('|').nth(1)) {
+        let modules: Vec<_> = row.split('`').skip(1).step_by(2).collect();
+        for module in &modules {
+            let text = sources(&std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module));
+            let uses = regex_lite::Regex::new(r"crate::(\w+|\{[\w, ]+)").unwrap();
+            for used in uses.captures_iter(&text) {
+                let is_allowed = |name: &str| name == *module || above.contains(&name);
+                assert!(used[1].trim_start_matches('{').split(", ").all(is_allowed), "{module} has {}", &used[0]);
+            }
+        }
+        above.extend(modules);
+    }
+    let declared = include_str!("lib.rs").lines().filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';'));
+    assert_eq!(declared.filter(|module| !above.contains(module) && !module.contains(' ')).count(), 0);
+}

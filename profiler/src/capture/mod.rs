@@ -1,4 +1,4 @@
-//! The only code that talks to the live kernel: perf events, rings, BPF, BTF, `/proc` and `/sys`.
+//! Opens perf events, loads BPF and drains rings; reads BTF, tracefs and /proc.
 
 mod attrs;
 mod bpf;
