@@ -134,7 +134,7 @@ fn earlier_children_take_tree_and_later_ones_do_not() {
     let sandbox = Sandbox::with_chain();
     let start =
         "cp chain early; cp chain late; sh -c './early 9000 & sleep 0.6; ./late 200; sleep 9' & sleep 0.1";
-    sandbox.ok(&format!("{start}; prof record -p $! -- sleep 1.2"));
+    assert_has(&sandbox.ok(&format!("{start}; prof record -p $! -- sleep 1.2")).stderr, "--tree adds them");
     sandbox
         .samples("")
         .expect("at most 0 samples of thread early")

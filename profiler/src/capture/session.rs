@@ -127,6 +127,11 @@ impl Session {
             frugality,
         } = options;
         let target = target.checked()?;
+        if let children @ 1.. = target.children_left_out() {
+            notes.push(format!(
+                "the children that the target already has ({children}) are left out: --tree adds them"
+            ));
+        }
         let command_pid = command_pid.filter(|_| target.is_empty());
         descriptors::allow_many();
         let cpus = Sysfs::get().cpus("present");

@@ -146,6 +146,14 @@ impl Target {
         pids
     }
 
+    /// How many children the named processes already have, and that only `tree` would add.
+    pub(super) fn children_left_out(&self) -> usize {
+        let children = |pid: &u32| std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+        let all = self.pids.iter().filter(|_| !self.tree).flat_map(children).collect::<Vec<_>>().join(" ");
+        let pids = all.split_whitespace().flat_map(str::parse);
+        pids.filter(|pid| *pid != std::process::id() && !self.pids.contains(pid) && is_running(*pid)).count()
+    }
+
     /// Whether all the processes and threads that the user named are gone.
     pub fn has_ended(&self) -> bool {
         self.names_threads()

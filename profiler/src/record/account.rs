@@ -60,7 +60,10 @@ impl Account {
                 share(self.unwound[0], self.unwound[0] + self.unwound[1]),
             );
             if let others @ 1.. = quality.without_user_stack() {
-                line += &format!("; {} had none (execve, exit, kernel threads)", count(others, "sample"));
+                line += &format!(
+                    "; {} had none (execve, exit, interrupts, kernel threads)",
+                    count(others, "sample")
+                );
             }
             lines.push(line);
         }

@@ -113,7 +113,10 @@ impl LockNames {
         let variable = || {
             let variables = (address >= IMAGE_START)
                 .then(|| variables.get_or_init(|| Kallsyms::of_running_variables().ok()))?;
-            Some(variables.as_ref()?.find(address)?.range.label(address, demangle))
+            let found = variables.as_ref()?.find(address)?.range;
+            // Without CONFIG_KALLSYMS_ALL, there are only the bounds of sections.
+            let is_bound = [&b"__start_"[..], b"__stop_"].iter().any(|start| found.name.starts_with(start));
+            (!is_bound).then(|| found.label(address, demangle))
         };
         let lock = self.intern(Identity::Memory(KERNEL_PID, address), address, KERNEL_PID, || {
             variable().unwrap_or_default()
