@@ -64,11 +64,16 @@ fn imports_follow_the_table_of_the_architecture() {
             let uses = regex_lite::Regex::new(r"crate::(\w+|\{[\w, ]+)").unwrap();
             for used in uses.captures_iter(&text) {
                 let is_allowed = |name: &str| name == *module || above.contains(&name);
-                assert!(used[1].trim_start_matches('{').split(", ").all(is_allowed), "{module} has {}", &used[0]);
+                assert!(
+                    used[1].trim_start_matches('{').split(", ").all(is_allowed),
+                    "{module} has {}",
+                    &used[0]
+                );
             }
         }
         above.extend(modules);
     }
-    let declared = include_str!("lib.rs").lines().filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';'));
+    let declared =
+        include_str!("lib.rs").lines().filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';'));
     assert_eq!(declared.filter(|module| !above.contains(module) && !module.contains(' ')).count(), 0);
 }

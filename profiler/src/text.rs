@@ -162,6 +162,28 @@ pub fn identifier(text: &str) -> String {
     text.replace(|character: char| !character.is_ascii_alphanumeric(), "_")
 }
 
+#[inline]
+pub fn put_padded(out: &mut Vec<u8>, text: &str, width: usize, padding: u8) {
+    out.resize(out.len() + width.saturating_sub(text.len()), padding);
+    out.extend_from_slice(text.as_bytes());
+}
+
+#[inline]
+pub fn put_number(out: &mut Vec<u8>, number: impl itoa::Integer, width: usize, padding: u8) {
+    put_padded(out, itoa::Buffer::new().format(number), width, padding);
+}
+
+pub fn put_hex(out: &mut Vec<u8>, number: u64) {
+    put_hex_digits(out, number, 16);
+}
+
+#[inline]
+pub fn put_hex_digits(out: &mut Vec<u8>, number: u64, width: usize) {
+    let digits = (number | 1).ilog2() as usize / 4 + 1;
+    out.resize(out.len() + width.saturating_sub(digits), b' ');
+    out.extend((0..digits).rev().map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

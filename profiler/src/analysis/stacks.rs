@@ -13,7 +13,7 @@ use crate::symbols::{Site, SiteId};
 /// How many threads have their last stack remembered.
 const RECENT_THREADS: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct StackId(pub(super) u32);
 
 impl StackId {

@@ -31,6 +31,10 @@ pub enum When {
 
 impl Slicing {
     pub fn slice(self) -> Result<Slice> {
+        // Finding the time zone takes half a millisecond.
+        if self.since.or(self.until).is_none() {
+            return Ok(Slice { since: None, until: None, conditions: self.conditions });
+        }
         self.slice_at(&Zoned::now())
     }
 

@@ -8,7 +8,7 @@ use super::RECORDS_AT_ONCE;
 use crate::perfdata::record::Record;
 use crate::replay::{Item, Replay};
 use crate::symbols::{Naming, SiteId};
-use crate::text::json_text;
+use crate::text::{json_text, put_hex_digits, put_number};
 
 /// Gives the number of samples.
 pub fn write(replay: &mut Replay, out: &mut dyn Write) -> io::Result<u64> {
@@ -31,6 +31,7 @@ pub fn write(replay: &mut Replay, out: &mut dyn Write) -> io::Result<u64> {
     let formats: Vec<_> =
         metadata.events.iter().map(|event| features.format_of(&event.attr).cloned()).collect();
     let (mut count, mut sites, mut comms) = (0, Vec::<String>::new(), Vec::<String>::new());
+    let mut line = Vec::new();
     loop {
         let (mut hits, mut addresses) = (Vec::new(), Vec::<u64>::new());
         let (list, has_more) = replay.stretch(RECORDS_AT_ONCE, |step| {
@@ -58,32 +59,29 @@ pub fn write(replay: &mut Replay, out: &mut dyn Write) -> io::Result<u64> {
                 .collect::<Vec<_>>(),
         );
         for (hit, first, fields) in hits {
-            let (origin, separator) = (hit.origin, if count == 0 { "" } else { "," });
-            let cpu = origin.cpu.map(|cpu| format!(" \"cpu\": {cpu},")).unwrap_or_default();
-            let (pid, tid, comm) =
-                (origin.pid.cast_signed(), origin.tid.cast_signed(), &comms[hit.comm.0 as usize]);
-            write!(
-                out,
-                "{separator}\n\t\t{{\"timestamp\": {}, \"pid\": {pid}, \"tid\": {tid},{cpu} \"comm\": {comm}, \"callchain\": [",
-                origin.time
-            )?;
-            for (depth, (site, address)) in list.get(hit.stack).iter().zip(&addresses[first..]).enumerate() {
-                write!(
-                    out,
-                    "{}{{\"ip\": \"{address:#x}\"{}}}",
-                    if depth == 0 { "" } else { ", " },
-                    sites[site.0 as usize]
-                )?;
+            let origin = hit.origin;
+            line.clear();
+            line.extend_from_slice(&b",\n\t\t{\"timestamp\": "[usize::from(count == 0)..]);
+            put_number(&mut line, origin.time, 0, b' ');
+            let ids = [(", \"pid\": ", origin.pid), (", \"tid\": ", origin.tid)];
+            for (key, id) in ids.into_iter().chain(origin.cpu.map(|cpu| (", \"cpu\": ", cpu))) {
+                line.extend_from_slice(key.as_bytes());
+                put_number(&mut line, id.cast_signed(), 0, b' ');
+            }
+            write!(line, ", \"comm\": {}, \"callchain\": [", comms[hit.comm.0 as usize])?;
+            for (depth, (site, &address)) in list.get(hit.stack).iter().zip(&addresses[first..]).enumerate() {
+                line.extend_from_slice(&b", {\"ip\": \"0x"[if depth == 0 { 2 } else { 0 }..]);
+                put_hex_digits(&mut line, address, 0);
+                line.push(b'"');
+                line.extend_from_slice(sites[site.0 as usize].as_bytes());
+                line.push(b'}');
             }
             // A field may be called as one of the keys above, so they have an object of their own.
-            write!(
-                out,
-                "]{}}}",
-                fields
-                    .strip_prefix(", ")
-                    .map(|fields| format!(", \"fields\": {{{fields}}}"))
-                    .unwrap_or_default()
-            )?;
+            match fields.strip_prefix(", ") {
+                Some(fields) => write!(line, "], \"fields\": {{{fields}}}}}")?,
+                None => line.extend_from_slice(b"]}"),
+            }
+            out.write_all(&line)?;
             count += 1;
         }
         if !has_more {

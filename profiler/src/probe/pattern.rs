@@ -43,8 +43,11 @@ impl<'a> Pattern<'a> {
 
     pub(super) fn fit(&self, name: &str) -> Option<Fit> {
         let is_same = |name: &str| self.glob.as_ref().map_or(name == self.text, |glob| glob.matches(name));
+        if is_same(name) {
+            return Some(Fit::Whole);
+        }
         let spellings = [name.replace("(anonymous namespace)::", ""), without_generics(name)];
-        if is_same(name) || spellings.iter().any(|name| is_same(name)) {
+        if spellings.iter().any(|name| is_same(name)) {
             return Some(Fit::Whole);
         }
         let is_end = |name: &String| {
@@ -64,7 +67,7 @@ impl<'a> Pattern<'a> {
     }
 
     pub fn fits_symbol(&self, symbol: &[u8]) -> bool {
-        self.fit_symbol(symbol).is_some()
+        self.text == "*" || self.fit_symbol(symbol).is_some()
     }
 }
 

@@ -157,6 +157,11 @@ impl Replay {
         })
     }
 
+    /// For a reader that only counts: from now on, the stack of a hit means nothing.
+    pub fn leave_out_stacks(&mut self) {
+        self.max_frames = 0;
+    }
+
     /// Gives the next stretch of items to `take`. Returns false at the end.
     pub fn advance(&mut self, mut take: impl FnMut(Item)) -> bool {
         self.advance_with_records(|item, _, _| item.into_iter().for_each(&mut take))
@@ -318,6 +323,10 @@ impl Replay {
         let samples = if attr.config1 == SUMS_MARK { payload::summed_samples(sample.raw) } else { 1 };
         self.quality.add_samples(end, samples);
 
+        let hit = |stack| Hit { origin, comm, labels, stack, ip: sample.ip, period: sample.period, samples };
+        if self.max_frames == 0 {
+            return Some(hit(StackId::default()));
+        }
         let RawStack { kernel, user, user_frames_return } = &mut self.raw;
         // perf's chains hold return addresses. Ours hold call sites, except in the kernel.
         *user_frames_return = sample.end.is_none() && user.is_empty();
@@ -340,7 +349,7 @@ impl Replay {
         if samples > 1 {
             self.stacks.count(stack, samples - 1);
         }
-        Some(Hit { origin, comm, labels, stack, ip: sample.ip, period: sample.period, samples })
+        Some(hit(stack))
     }
 
     /// Plays all that is left, and gives the images that its stacks pass through.

@@ -54,6 +54,9 @@ fn describe(event: &Event) -> String {
 /// With `dumps`, each record comes first.
 pub fn write_stats(mut replay: Replay, dumps: bool, out: &mut dyn Write) -> io::Result<()> {
     let mut samples: Vec<_> = replay.metadata.events.iter().map(|event| (event.name.clone(), 0u64)).collect();
+    if !dumps {
+        replay.leave_out_stacks();
+    }
     records::for_each(&mut replay, |step| {
         if let Some(Item::Sample(hit)) = step.item {
             samples[hit.origin.event].1 += 1

@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 use crate::analysis::scheduling::{Latency, Run, Waker};
 use crate::machine::Machine;
 use crate::replay::Replay;
-use crate::text::{seconds, share};
+use crate::text::{put_number, seconds, share};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Key {
@@ -89,7 +89,8 @@ pub fn write_latency(replay: &mut Replay, keys: &[Key], by_thread: bool, out: &m
 }
 
 pub fn write_timehist(replay: &mut Replay, with_state: bool, quiet: bool, out: &mut dyn Write) -> Result<()> {
-    let mut needs_heading = !quiet;
+    let (mut needs_heading, mut line, mut tasks, mut wakers) =
+        (!quiet, Vec::new(), HashMap::new(), HashMap::new());
     replay.for_each_run(|Run { origin, comm, length, before, waker }, machine| {
         if std::mem::take(&mut needs_heading) {
             let [title, rule] = if with_state { ["  state", "  -----"] } else { [""; 2] };
@@ -97,15 +98,37 @@ pub fn write_timehist(replay: &mut Replay, with_state: bool, quiet: bool, out: &
             writeln!(out, "                        [tid/pid]                          (msec)     (msec)     (msec)")?;
             writeln!(out, "--------------- ------  ------------------------------  ---------  ---------  ---------{rule}  --------")?;
         }
-        let ids = if origin.pid == origin.tid { origin.tid.to_string() } else { format!("{}/{}", origin.tid, origin.pid) };
-        let task = format!("{}[{ids}]", machine.comm_name(*comm));
-        let [waited, delay, ran] = [before.waited, before.delay, *length].map(milliseconds);
-        write!(out, "{:>15} [{:04}]  {task:30}  {waited:9.3}  {delay:9.3}  {ran:9.3}", seconds(origin.time), origin.cpu.unwrap_or(0))?;
-        if with_state {
-            write!(out, "  {:>5}", state_letter(before.state))?;
+        line.clear();
+        put_decimal(&mut line, origin.time / 1000, 6, 15);
+        line.extend_from_slice(b" [");
+        put_number(&mut line, origin.cpu.unwrap_or(0), 4, b'0');
+        line.extend_from_slice(b"]  ");
+        let task = tasks.entry((*comm, origin.tid, origin.pid)).or_insert_with(|| {
+            let process = if origin.pid == origin.tid { String::new() } else { format!("/{}", origin.pid) };
+            format!("{:30}", format!("{}[{}{process}]", machine.comm_name(*comm), origin.tid))
+        });
+        line.extend_from_slice(task.as_bytes());
+        for nanoseconds in [before.waited, before.delay, *length] {
+            line.extend_from_slice(b"  ");
+            put_decimal(&mut line, nanoseconds.saturating_add(500) / 1000, 3, 9);
         }
-        writeln!(out, "  {}", waker.map_or("-".to_owned(), |waker| waker_name(waker, machine)))
+        if with_state {
+            write!(line, "  {:>5}", state_letter(before.state))?;
+        }
+        let waker = wakers
+            .entry(*waker)
+            .or_insert_with(|| format!("  {}\n", waker.map_or("-".to_owned(), |waker| waker_name(waker, machine))));
+        line.extend_from_slice(waker.as_bytes());
+        out.write_all(&line)
     })
+}
+
+/// With a point before the last `decimals` digits.
+fn put_decimal(out: &mut Vec<u8>, number: u64, decimals: usize, width: usize) {
+    let unit = 10u64.pow(decimals as u32);
+    put_number(out, number / unit, width - decimals - 1, b' ');
+    out.push(b'.');
+    put_number(out, number % unit, decimals, b'0');
 }
 
 /// As `ps` writes a state.

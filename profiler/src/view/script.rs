@@ -15,6 +15,7 @@ use crate::perfdata::record::Record;
 use crate::perfdata::sys::PERF_SAMPLE_CALLCHAIN;
 use crate::replay::{Item, Replay, Step};
 use crate::symbols::{Detail, Frame, Naming, RecordedKernel, SiteId};
+use crate::text::{put_hex, put_hex_digits, put_number, put_padded};
 use crate::tracepoint::Format;
 
 /// Samples are symbolized this many at a time: enough to keep all cores busy, with bounded memory.
@@ -359,26 +360,4 @@ impl EventFormat {
         }
         out.extend_from_slice(after);
     }
-}
-
-#[inline]
-fn put_padded(out: &mut Vec<u8>, text: &str, width: usize, padding: u8) {
-    out.resize(out.len() + width.saturating_sub(text.len()), padding);
-    out.extend_from_slice(text.as_bytes());
-}
-
-#[inline]
-fn put_number(out: &mut Vec<u8>, number: impl itoa::Integer, width: usize, padding: u8) {
-    put_padded(out, itoa::Buffer::new().format(number), width, padding);
-}
-
-fn put_hex(out: &mut Vec<u8>, number: u64) {
-    put_hex_digits(out, number, 16);
-}
-
-#[inline]
-fn put_hex_digits(out: &mut Vec<u8>, number: u64, width: usize) {
-    let digits = (number | 1).ilog2() as usize / 4 + 1;
-    out.resize(out.len() + width.saturating_sub(digits), b' ');
-    out.extend((0..digits).rev().map(|digit| b"0123456789abcdef"[(number >> (4 * digit)) as usize & 15]));
 }

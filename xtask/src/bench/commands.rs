@@ -17,7 +17,7 @@ const WITHOUT_RECORDING: &[Line] = &[
     "trace -o /dev/null true",
     "probe -x $LIBC -F",
     "probe -x $LIBC -V malloc",
-    "probe -x ./hits -L hit",
+    "probe -x ./hits -L main",
     "--buildid-dir cache$$ buildid-cache -a $LIBC",
 ];
 const ON_SAMPLES: &[Line] = &[
