@@ -43,6 +43,18 @@ fn root_follows_no_link_and_opens_no_fifo_of_another_user() {
 }
 
 #[test]
+fn open_files_and_devices_can_be_named_in_a_user_namespace_too() {
+    needs!("root", "setpriv", "unshare");
+    let sandbox = Sandbox::new();
+    let modes = sandbox.ok(&format!(
+        "cp $PROF own; chmod 777 .; echo earlier >kept; prof record -q -o /dev/fd/3 true 3>>kept; stat -c %a kept kept.old
+        prof data convert -i kept --to-sqlite /proc/self/cwd/all.db
+        {AS_NOBODY} unshare -Ur bash -ec './own record -o /dev/null true; ./own record -o mine true; ./own evlist -i <(cat mine) >&2'"
+    ));
+    assert!(modes.stdout.starts_with("600\n") && sandbox.read("kept.old") == b"earlier\n");
+}
+
+#[test]
 fn root_trusts_no_cache_that_another_user_can_write() {
     needs!("root", "gcc", "perf");
     let sandbox = Sandbox::with_chain();

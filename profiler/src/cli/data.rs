@@ -76,7 +76,7 @@ impl Data {
             if is_json {
                 Ok(json::write(&mut replay, &mut out).and_then(|samples| out.flush().map(|()| samples))?)
             } else {
-                sqlite::write(&mut replay, &draft.path())
+                sqlite::write(&mut replay, &draft.path()?)
             }
         };
         let samples = write()

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, OFlags};
+use rustix::fs::{AtFlags, FileType, OFlags};
 
 use super::place::Place;
 
@@ -23,9 +23,12 @@ pub fn write_atomically(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<
 }
 
 impl Draft {
-    pub fn new(place: Place) -> io::Result<Self> {
+    pub fn new(mut place: Place) -> io::Result<Self> {
+        if place.entry.is_handed_over && place.kind().is_some_and(FileType::is_file) {
+            place = Place::of(&place.folder_path.join(&place.entry.name).canonicalize()?)?;
+        }
         place.refuse_lure()?;
-        if !place.is_replaceable() {
+        if !place.kind().is_none_or(FileType::is_file) {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not a regular file"));
         }
         let random: String = std::iter::repeat_with(fastrand::alphanumeric).take(10).collect();
@@ -34,8 +37,8 @@ impl Draft {
     }
 
     /// For a library that takes no descriptor. It must follow no link in this.
-    pub fn path(&self) -> PathBuf {
-        self.place.folder_path.join(&self.name)
+    pub fn path(&self) -> io::Result<PathBuf> {
+        Ok(self.place.folder_path.canonicalize()?.join(&self.name))
     }
 
     /// Adds `.old` to the name of the file that is to be replaced, unless that is empty.

@@ -72,7 +72,15 @@ pub fn read_at_most(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
 /// Only root needs protecting, and not from the user who ran sudo.
 fn is_trusted(user: u32) -> bool {
     let is_caller = || std::env::var("SUDO_UID").is_ok_and(|caller| caller.parse() == Ok(user));
-    user == 0 || !rustix::process::geteuid().is_root() || is_caller()
+    is_superior(user) || !rustix::process::geteuid().is_root() || is_caller()
+}
+
+/// Root or, in a user namespace, whoever is outside it: the machine's root then shows as nobody.
+pub(super) fn is_superior(user: u32) -> bool {
+    const NOBODY: u32 = 65534;
+    let is_in_namespace =
+        || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.contains("4294967295"));
+    user == 0 || (user == NOBODY && is_in_namespace())
 }
 
 fn refusal(why: String) -> io::Error {
@@ -81,17 +89,19 @@ fn refusal(why: String) -> io::Error {
 
 impl Place {
     pub fn of(path: &Path) -> io::Result<Self> {
-        Self::from(if path.is_absolute() { "/" } else { "." }.as_ref(), false, path)
+        let start = Path::new(if path.is_absolute() { "/" } else { "." });
+        let folder = rustix::fs::openat(CWD, start, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
+        Self::from((folder, start.to_owned()), false, path)
     }
 
     /// As a process would find it whose root is this folder.
     pub fn within(root: &Path, path: &Path) -> io::Result<Self> {
-        Self::from(root, true, path)
+        let folder = Self::of(root)?.open(HANDLE | OFlags::DIRECTORY)?;
+        Self::from((folder.into(), root.to_owned()), true, path)
     }
 
-    fn from(start: &Path, is_confined: bool, path: &Path) -> io::Result<Self> {
-        let folder = rustix::fs::openat(CWD, start, HANDLE | OFlags::DIRECTORY, Mode::empty())?;
-        let mut walk = Walk { folders: vec![(folder, start.to_owned())], is_confined, links: 0 };
+    fn from(start: (OwnedFd, PathBuf), is_confined: bool, path: &Path) -> io::Result<Self> {
+        let mut walk = Walk { folders: vec![start], is_confined, links: 0 };
         let entry = walk.follow(path)?;
         let (folder, folder_path) = walk.folders.pop().expect("the first always stays");
         Ok(Self { folder, folder_path, entry })
@@ -100,11 +110,6 @@ impl Place {
     /// `None` if nothing is there yet.
     pub fn kind(&self) -> Option<FileType> {
         self.entry.found.as_ref().map(|(_, about)| FileType::from_raw_mode(about.st_mode))
-    }
-
-    /// Whether a file can be given this name: not so for a device, say.
-    pub fn is_replaceable(&self) -> bool {
-        self.kind().is_none_or(FileType::is_file) && !self.entry.is_handed_over
     }
 
     pub fn open(&self, flags: OFlags) -> io::Result<File> {

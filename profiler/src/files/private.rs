@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::draft::write_atomically;
 use super::mapped::releasable;
+use super::place::is_superior;
 
 /// Past this, the oldest entries of a folder go.
 const MAX_BYTES: u64 = 256 << 20;
@@ -37,7 +38,7 @@ pub fn check_private(folder: &Path) -> io::Result<()> {
             about.mode() & 0o002 != 0 || (about.mode() & 0o020 != 0 && user == 0 && about.gid() != 0);
         let is_sticky = about.mode() & 0o1000 != 0 && ancestor != folder;
         let owners = [about.uid(), ancestor.symlink_metadata()?.uid()];
-        if owners.iter().any(|&owner| owner != user && owner != 0) || (others_write && !is_sticky) {
+        if owners.iter().any(|&owner| owner != user && !is_superior(owner)) || (others_write && !is_sticky) {
             let why = format!("another user can write to {}", crate::text::printable_path(ancestor));
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, why));
         }

@@ -14,10 +14,11 @@ use crate::cursor::Cursor;
 const BUFFER_BYTES: usize = 256 << 10;
 
 const MAX_TRACING_BYTES: usize = 256 << 20;
-/// How far packed records may grow, past a start that is free. A sample counts only as the least for any record:
-/// its stack may well repeat, and then takes no memory.
+/// How far packed records may grow, past a start that is free.
 const MAX_UNPACK_RATIO: u64 = 200;
 const FREE_UNPACKED_BYTES: u64 = 256 << 20;
+/// What records count as for that. Samples without times can all be the same, and then take little memory.
+const SAMPLE_BYTES: usize = 4;
 const LEAST_RECORD_BYTES: usize = 32;
 
 /// Bytes on their way to becoming records.
@@ -146,7 +147,7 @@ impl RecordStream {
             if self.unpacking {
                 let is_sample = header.kind == super::sys::PERF_RECORD_SAMPLE;
                 self.unpacked_bytes +=
-                    if is_sample { LEAST_RECORD_BYTES } else { header.size.max(LEAST_RECORD_BYTES) } as u64;
+                    if is_sample { SAMPLE_BYTES } else { header.size.max(LEAST_RECORD_BYTES) } as u64;
                 if self.unpacked_bytes > FREE_UNPACKED_BYTES + MAX_UNPACK_RATIO * self.offset {
                     return self.fail(&format!(
                         "unpacks to over {MAX_UNPACK_RATIO} times its size, as no recording does,"

@@ -33,7 +33,7 @@ impl Output {
             let (place, path) = (Place::of(path)?, Some(path.to_owned()));
             Ok::<_, std::io::Error>(match place.kind() {
                 Some(FileType::Fifo) => Self::stream(place.create(false)?),
-                Some(FileType::CharacterDevice | FileType::RegularFile) if !place.is_replaceable() => {
+                Some(FileType::CharacterDevice) => {
                     Self { file: place.create(false)?, path, draft: None, is_pipe: false }
                 }
                 _ => {
