@@ -51,6 +51,15 @@ impl<'a> Cursor<'a> {
         self.bytes(length as usize).map(until_nul)
     }
 
+    /// The type, name and content of each of these ELF notes.
+    pub fn notes(mut self) -> impl Iterator<Item = (u32, &'a [u8], &'a [u8])> {
+        std::iter::from_fn(move || {
+            let (name_size, size, kind) = (self.u32()? as usize, self.u32()? as usize, self.u32()?);
+            let mut padded = |size: usize| self.bytes(size.next_multiple_of(4))?.get(..size);
+            Some((kind, padded(name_size)?, padded(size)?))
+        })
+    }
+
     pub fn varint(&mut self) -> Option<u64> {
         let mut reader = gimli::EndianSlice::new(self.rest, gimli::LittleEndian);
         let number = gimli::leb128::read::unsigned(&mut reader).ok()?;

@@ -53,7 +53,8 @@ fn imports_follow_the_table_of_the_architecture() {
         let Ok(folder) = path.read_dir() else {
             return std::fs::read_to_string(path.with_extension("rs")).unwrap_or_default();
         };
-        folder.map(|entry| sources(&entry.unwrap().path())).collect()
+        let paths = folder.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with("tests.rs"));
+        paths.map(|path| sources(&path)).collect()
     }
     let rows = include_str!("../../docs/architecture.md").split("| Module |").nth(1).unwrap().lines().skip(2);
     let mut above = vec!["seeded"];
@@ -73,7 +74,9 @@ fn imports_follow_the_table_of_the_architecture() {
         }
         above.extend(modules);
     }
-    let declared =
-        include_str!("lib.rs").lines().filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';'));
-    assert_eq!(declared.filter(|module| !above.contains(module) && !module.contains(' ')).count(), 0);
+    for line in include_str!("lib.rs").lines() {
+        let declared =
+            line.trim_start_matches("pub ").strip_prefix("mod ").and_then(|rest| rest.strip_suffix(';'));
+        assert!(declared.is_none_or(|module| above.contains(&module)), "the table lacks `{line}`");
+    }
 }

@@ -173,13 +173,7 @@ pub fn is_in_guest() -> bool {
 }
 
 fn is_like(text: &str, pattern: &str) -> bool {
-    fn matches(text: &str, pattern: &str) -> bool {
-        let Some((start, rest)) = pattern.split_once('*') else { return text == pattern };
-        text.strip_prefix(start).is_some_and(|text| {
-            (0..=text.len()).filter_map(|at| text.get(at..)).any(|tail| matches(tail, rest))
-        })
-    }
-    pattern.split('|').any(|choice| matches(text, choice))
+    pattern.split('|').any(|choice| wildmatch::WildMatchPattern::<'*', '\0'>::new(choice).matches(text))
 }
 
 fn is_frame(frame: &Frame, pattern: &str) -> bool {

@@ -3,10 +3,9 @@
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::bpf::{BpfOptions, Sampler};
-use super::event::CallGraph;
+use super::event::{CallGraph, EventRequest};
 use super::perf_event::{self, PerfEvent, Scope};
 use super::refusal::explain_refusal;
-use super::request::EventRequest;
 use super::ring::PerfRing;
 use super::sysfs::Sysfs;
 use super::{LockTracing, Target, Tracing, btf, kernel};

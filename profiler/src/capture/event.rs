@@ -7,7 +7,6 @@ use anyhow::{Context, Result, bail};
 
 use super::kernel;
 use super::perf_event::{PerfEvent, Scope};
-use super::request::EventRequest;
 use crate::fetch::{Hook, Traced};
 use crate::perfdata::attr::{Attr, flag};
 use crate::perfdata::sys::*;
@@ -240,4 +239,20 @@ pub(super) fn ask_for_lbr(attr: &mut Attr) {
         | PERF_SAMPLE_BRANCH_NO_CYCLES
         | PERF_SAMPLE_BRANCH_NO_FLAGS)
         .into();
+}
+
+/// The command line's part in choosing events. An event's own terms override the rest.
+#[derive(Clone, Debug)]
+pub struct EventRequest {
+    pub lists: Vec<EventList>,
+    pub rate: Option<Rate>,
+    pub call_graph: CallGraph,
+    pub max_frames: Option<usize>,
+}
+
+/// What was typed after one `-e`, and after each `--filter` that follows it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EventList {
+    pub text: String,
+    pub filters: Vec<String>,
 }

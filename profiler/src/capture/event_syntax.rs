@@ -4,10 +4,9 @@
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::catalog::{self, Probes};
-use super::event::{CallGraph, EventSpec, Rate, parse_copy_bytes};
+use super::event::{CallGraph, EventRequest, EventSpec, Rate, parse_copy_bytes};
 use super::event_names::{TOOL_EVENTS, cache_events};
 use super::pmu::{Pmu, config_field};
-use super::request::EventRequest;
 use super::sysfs::Sysfs;
 use crate::fetch::Traced;
 use crate::perfdata::attr::{Attr, flag, generic_events};

@@ -79,15 +79,8 @@ pub fn module_build_id(name: &str) -> Option<BuildId> {
 
 fn build_id_in_notes(path: &str) -> Option<BuildId> {
     let notes = Sysfs::get().read(path).ok()?;
-    let mut notes = Cursor::new(&notes, false);
-    loop {
-        let (name_size, size, kind) = (notes.u32()? as usize, notes.u32()? as usize, notes.u32()?);
-        let (name, content) =
-            (notes.bytes(name_size.next_multiple_of(4))?, notes.bytes(size.next_multiple_of(4))?);
-        if kind == object::elf::NT_GNU_BUILD_ID && name == b"GNU\0" {
-            return BuildId::new(&content[..size]);
-        }
-    }
+    let mut notes = Cursor::new(&notes, false).notes();
+    BuildId::new(notes.find(|&(kind, name, _)| kind == object::elf::NT_GNU_BUILD_ID && name == b"GNU\0")?.2)
 }
 
 /// The loaded modules whose addresses this user may see.

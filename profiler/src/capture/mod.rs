@@ -37,12 +37,11 @@ mod tracefs;
 mod tracing;
 
 pub use self::catalog::Probes;
-pub use self::event::{CallGraph, EventSpec, Rate};
+pub use self::event::{CallGraph, EventList, EventRequest, EventSpec, Rate};
 pub use self::event_syntax::TOOL_KIND;
 pub use self::live::{Drained, Ending, Limits, Live, Moment};
 pub use self::places::Places;
 pub use self::pythons::KernelPythons;
-pub use self::request::{EventList, EventRequest};
 pub use self::session::{Frugality, Session, SessionOptions, Source};
 pub use self::status::Status;
 pub use self::sysfs::parse_cpu_list;

@@ -3,20 +3,11 @@
 use anyhow::{Result, ensure};
 
 use super::catalog::Probes;
-use super::event::{CallGraph, EventSpec, Rate};
+use super::event::{CallGraph, EventList, EventRequest, EventSpec, Rate};
 use super::event_syntax;
 use super::refusal::explain;
 use super::sysfs::Sysfs;
 use crate::perfdata::attr::flag;
-
-/// The command line's part in choosing events. An event's own terms override the rest.
-#[derive(Clone, Debug)]
-pub struct EventRequest {
-    pub lists: Vec<EventList>,
-    pub rate: Option<Rate>,
-    pub call_graph: CallGraph,
-    pub max_frames: Option<usize>,
-}
 
 impl EventRequest {
     pub fn of(text: &str, call_graph: CallGraph) -> Self {
@@ -97,10 +88,3 @@ impl EventRequest {
 }
 
 pub(super) const MAX_EVENTS: usize = 10_000;
-
-/// What was typed after one `-e`, and after each `--filter` that follows it.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct EventList {
-    pub text: String,
-    pub filters: Vec<String>,
-}

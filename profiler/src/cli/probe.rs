@@ -71,6 +71,8 @@ fn lines_of(events: &[Listed]) -> String {
 
 impl Probe {
     pub fn run(mut self, global: &Global) -> Result<u8> {
+        // SAFETY: this only sets a parameter. Without it, reading all units grows the heaps a page at a time.
+        unsafe { libc::mallopt(libc::M_TOP_PAD, 16 << 20) };
         let in_kernel = (self.module.is_some() || self.vmlinux.is_some()).then(|| Source::Kernel {
             module: self.module.as_deref().map(crate::machine::Image::module_name),
             vmlinux: self.vmlinux.clone(),

@@ -34,13 +34,7 @@ impl StaticProbe {
 pub fn all(elf: &Elf) -> Vec<StaticProbe> {
     let bytes = elf.section(".note.stapsdt").unwrap_or_default();
     let base = elf.object().and_then(|object| Some(object.section_by_name(".stapsdt.base")?.address()));
-    let mut notes = Cursor::new(&bytes, false);
-    let bodies = std::iter::from_fn(|| {
-        let (name_size, size, kind) = (notes.u32()? as usize, notes.u32()? as usize, notes.u32()?);
-        let (_name, body) =
-            (notes.bytes(name_size.next_multiple_of(4))?, notes.bytes(size.next_multiple_of(4))?);
-        Some((kind, Cursor::new(body, false)))
-    });
+    let bodies = Cursor::new(&bytes, false).notes().map(|(kind, _, body)| (kind, Cursor::new(body, false)));
     let parse = |(kind, mut body): (u32, Cursor)| {
         let (address, linked_base, semaphore) = (body.u64()?, body.u64()?, body.u64()?);
         // Prelinking moves the code, and not the notes.
