@@ -13,7 +13,8 @@ const FILES: &str = r#"cp $PROGRAMS/example.c app.c; gcc -g -o app app.c
     echo secret >password; mkdir folder"#;
 
 /// What stands in for what this machine lacks, and for long waits. No server answers at that port.
-const STAND_INS: [(&str, &str); 15] = [
+const STAND_INS: [(&str, &str); 16] = [
+    ("^prof agent", "prof agent --dir folder"),
     (r"'sdt_postgresql:query__start arg1:string'", "sdt_example:query__start"),
     (r"\bcat /nope", "$0 || test $$? = 1"),
     ("%x0", if cfg!(target_arch = "x86_64") { "%di" } else { "%x0" }),
@@ -36,7 +37,9 @@ fn examples() -> Vec<(String, Vec<String>)> {
     let command = Regex::new(r"^(?:    |  )?(?:\$ )?((?:prof|perf) [a-z].*|source <\(prof .*)").unwrap();
     let commands = |text: &str, is_code: &mut dyn FnMut(&str) -> bool| {
         let lines = text.lines().filter(|line| is_code(line));
-        lines.filter_map(|line| Some(command.captures(line)?[1].to_owned())).collect::<Vec<_>>()
+        lines
+            .filter_map(|line| Some(command.captures(line)?[1].split(" # ").next()?.to_owned()))
+            .collect::<Vec<_>>()
     };
     let root = tests_folder().join("..");
     let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());

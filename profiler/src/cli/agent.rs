@@ -24,7 +24,7 @@ const MIN_MEMORY: u64 = 10_000_000;
 /// Each of these is also a key of the file that `--config` names.
 #[derive(Args)]
 #[command(
-    after_help = "Examples:\n  prof agent --dir /var/lib/prof --label env=prod\n  prof agent --clickhouse https://prof@ch.example.com:8443 --clickhouse-password-file /etc/prof/password\n  prof flamegraph -i /var/lib/prof --since 03:10 --until 03:15 --where unit=nginx.service"
+    after_help = "Examples:\n  prof agent --dir /var/lib/prof --label env=prod\n  prof agent --clickhouse https://prof@ch.example.com:8443\n  prof flamegraph -i /var/lib/prof --since 03:10 --until 03:15 --where unit=nginx.service"
 )]
 pub struct Agent {
     /// The folder for the recordings

@@ -254,8 +254,11 @@ impl Lock {
                     !use_bpf || showing.reading.input.is_none(),
                     "-b traces now, and -i reads a file: give one of them"
                 );
+                let Reading { sampling, command, .. } = &mut showing.reading;
+                if use_bpf {
+                    sampling.targeting.all_cpus = sampling.targeting.clone().target_or_all(command).all;
+                }
                 // Without -b or a command, -G chooses among a file's waits.
-                showing.reading.sampling.targeting.all_cpus |= use_bpf && !showing.reading.records(true);
                 let sampling = &showing.reading.sampling;
                 if !use_bpf
                     && !sampling.targeting.cgroup.is_empty()
