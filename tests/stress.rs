@@ -155,6 +155,17 @@ fn the_highest_rate_leaves_the_target_its_work() {
 }
 
 #[test]
+fn a_flood_of_hits_does_not_keep_tables_from_the_kernel() {
+    needs!("root", "gcc");
+    let stress = Stress::new();
+    for _ in 0..3 {
+        let output =
+            stress.run("rm -rf ~/.cache/prof/unwind*; prof record -x app -e touch ./app stores 100000");
+        assert!(output.number_before("% were unwound in the kernel") > 70.0, "{}", output.stderr);
+    }
+}
+
+#[test]
 fn two_profs_and_a_perf_each_see_everything() {
     needs!("root", "gcc", "perf");
     let stress = Stress::new();

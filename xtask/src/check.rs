@@ -132,11 +132,13 @@ pub fn in_guests(
                 (held, result)
             })
         });
-        Vec::from_iter(guests).into_iter().try_for_each(|guest| {
+        let results = Vec::from_iter(guests).into_iter().map(|guest| {
             let (held, result) = guest.join().expect("a guest's thread does not panic");
             std::io::stdout().write_all(&held)?;
             result
-        })
+        });
+        // Each has its say, even after another has failed.
+        Vec::from_iter(results).into_iter().collect()
     })
 }
 

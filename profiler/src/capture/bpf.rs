@@ -12,6 +12,7 @@ use aya_log::EbpfLogger;
 use memmap2::MmapRaw;
 use profiler_common::fetch::Machine;
 use profiler_common::maps::{Counters, Settings};
+use profiler_common::ring::Head;
 
 use super::hooks::Hooks;
 use super::object::{program, take_data, take_map, with_verifier_log};
@@ -227,12 +228,17 @@ impl Sampler {
         )
     }
 
-    /// Gives each record with its CPU, and returns what was lost since the last call.
-    pub fn drain(&mut self, mut take: impl FnMut(u32, &[u8])) -> Vec<Loss> {
-        let mut losses = Vec::new();
+    /// Gives each record with its CPU and time, and returns what was lost since the last call.
+    pub fn drain(&mut self, mut take: impl FnMut(u32, u64, &[u8])) -> Vec<Loss> {
+        let (start, mut losses) = (kernel::now(), Vec::new());
         for CpuRing { cpu, ring, reported_lost } in &mut self.rings {
             while let Some(record) = ring.next() {
-                take(*cpu, &record);
+                let Head { time, .. } = bytemuck::pod_read_unaligned(&record[..size_of::<Head>()]);
+                take(*cpu, time, &record);
+                // Copies can come faster than they are taken, and stop only once the first has been unwound.
+                if time > start {
+                    break;
+                }
             }
             // SAFETY: the array has an element for each CPU, and BPF writes this aligned word at once.
             let first_loss = unsafe {

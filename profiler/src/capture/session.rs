@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail, ensure};
 use hashbrown::{HashMap, HashSet};
-use profiler_common::ring::Head;
 
 use super::attrs::{fit_to_kernel, sampling_attr, side_band_attr};
 use super::bpf::{BpfOptions, Loss, Sampler, explain_bpf};
@@ -551,10 +550,7 @@ impl Session {
     }
 
     fn drain(&mut self) {
-        let mut take = |cpu, record: &[u8]| {
-            let head: Head = bytemuck::pod_read_unaligned(&record[..size_of::<Head>()]);
-            self.pending.push(head.time, Source::Bpf(cpu).tag(), record);
-        };
+        let mut take = |cpu, time, record: &[u8]| self.pending.push(time, Source::Bpf(cpu).tag(), record);
         let losses = self.sampler.as_mut().map(|sampler| sampler.drain(&mut take)).unwrap_or_default();
         for Loss { cpu, count, times: [first, last] } in losses {
             self.pending.push(first, Source::Gap.tag(), &last.to_ne_bytes());
