@@ -128,7 +128,10 @@ fn inject_adds_build_ids_and_drops_unsampled_mappings() {
     let sandbox = Sandbox::with_chain();
     sandbox.ok(&format!("{PERF_RECORD} -B -N sh -c 'for i in $(seq 30); do /bin/true; done; ./chain 60 1'"));
     let id = sandbox.ok("perf buildid-list -i chain").stdout;
-    let show = |file: &str| sandbox.ok(&format!("perf script -i {file} -F comm,time,ip,sym,dso")).stdout;
+    // Given the vDSO's build-id, perf looks for it only in its cache.
+    let show = |file: &str| {
+        sandbox.ok(&format!("perf script -i {file} -F comm,time,ip,sym,dso | grep -v vdso")).stdout
+    };
     let mappings = |file: &str| sandbox.ok(&format!("perf script -i {file} --show-mmap-events")).stdout;
     for flag in ["-b", "--buildid-all", "--mmap2-buildid-all", "-B"] {
         sandbox.ok(&format!("rm -f copy; prof inject {flag} -i perf.data -o copy"));

@@ -61,7 +61,7 @@ fn five_thousand_threads_with_few_descriptors() {
         prof record -e $stores -p $! -- sh -c 'touch go; while [ ! -e finished ]; do sleep 0.01; done'",
     ] {
         stress
-            .expect_account(script, 5000)
+            .expect_account(script, 5001)
             .expect("at least 90% of samples have the stack: touch worker * *");
     }
 }
@@ -73,7 +73,7 @@ fn five_thousand_threads_are_counted_with_few_descriptors() {
         "./app threads 5000 & await ready; ulimit -n 256
         prof stat -x, -e $stores,cs -p $! -- sh -c 'touch go; while [ ! -e finished ]; do sleep 0.01; done'",
     );
-    assert!(output.stderr.starts_with("5000,"), "{}", output.stderr);
+    assert!(output.stderr.starts_with("5001,"), "{}", output.stderr);
 }
 
 #[test]

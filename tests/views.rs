@@ -96,9 +96,10 @@ fn call_graphs_equal_those_of_perf() {
     // Two threads may have as many samples, and ties come in any order. So one gets less of a shared CPU.
     let sandbox = recorded_by("renice -n 2 -p $!; taskset -ap 1 $!; perf record");
     for (function, flags) in [
-        ("work", ""),
-        ("descend", ""),
-        ("descend", "-g callee"),
+        // The threshold leaves out `clock_gettime`, for which the two choose different aliases.
+        ("work", "-g graph,3"),
+        ("descend", "-g graph,3"),
+        ("descend", "-g graph,3,callee"),
         ("spin", ""),
         ("spin", "--no-children"),
         ("spin", "--no-children -g fractal,3,callee"),

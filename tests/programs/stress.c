@@ -36,6 +36,8 @@ static void threads(int count) {
         if (pthread_create(&all[i], &small, worker, NULL)) abort();
     fclose(fopen("ready", "w"));
     await_file("go");
+    // The threads' burst leaves the recorder no CPU, so this has it load its tables first.
+    touch(), usleep(300000);
     pthread_barrier_wait(&barrier);
     for (int i = 0; i < count; i++) pthread_join(all[i], NULL);
 }
